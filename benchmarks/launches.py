@@ -35,6 +35,7 @@ class Launch(NamedTuple):
     kernel: Any
     arguments: dict[str, Any]  # by name, with a Buffer for each tensor
     options: dict[str, int]
+    grid: tuple[int, ...]
 
     @property
     def name(self):
@@ -49,7 +50,7 @@ def recorded_launches() -> Iterator[list[Launch]]:
     def record(kernel, *args, grid, warmup, **constants):
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
         values = [Buffer(a.dtype, a.nbytes) if isinstance(a, torch.Tensor) else a for a in args]
-        launches.append(Launch(kernel, dict(zip(kernel.arg_names, values, strict=False)) | constants, options))
+        launches.append(Launch(kernel, dict(zip(kernel.arg_names, values, strict=False)) | constants, options, grid))
 
     with (
         mock.patch.object(triton.JITFunction, "run", record),

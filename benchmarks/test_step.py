@@ -22,8 +22,8 @@ def test_step_at_other_shapes(change, note):
     note(compare(CONTENDERS, SHAPE | change))
 
 
-def test_bytes_moved(note):
-    note(subprocess.check_output([sys.executable, "-m", "benchmarks.traffic"], text=True))
+def test_count(note):
+    note(subprocess.check_output([sys.executable, "-m", "benchmarks.count"], text=True))
 
 
 @pytest.mark.parametrize("recipe", ["sysu", "sysu_plus"])

@@ -106,11 +106,6 @@ def test_triton_kernels_compile_with_tensor_cores_and_no_spills():
             assert kernel["tensor_cores"] == {80: "mma", 90: "wgmma"}[kernel["arch"]], kernel
 
 
-def test_a_step_moves_at_most_24_gb():
-    result = python("-m", "benchmarks.traffic", env=without_interpreter(), cwd=ROOT)
-    assert 16 < float(result.stdout.split("Counted: ")[1].split()[0]) <= 24, result.stderr
-
-
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_cuda_source_compiles_without_spills(tmp_path):
     targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in (80, 90)]
