@@ -1,4 +1,4 @@
-"""The two baselines of the step. Both are this model, with the custom ops swapped for what stock PyTorch offers.
+"""The two baselines of the step. Both are this model, on backends that use only what stock PyTorch offers.
 
 stock: mixed precision where mid_fast uses it, channels-last, folded weights, the state reused, data on the device,
     fused optimisers and, on a GPU, the whole step in a CUDA graph; eager or under torch.compile.
@@ -6,22 +6,20 @@ literal: as research code writes the paper. Float32, eager, two-stage convolutio
     the reward ranked on the host. It is given mid_fast's data path, losses and optimisers for nothing.
 """
 
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks.workload import noise_feed
-from mid_fast import ops
+from benchmarks.workload import noise_stepper
+from mid_fast import MACDConv2d, ops
 from mid_fast.modality import PAIR
-from mid_fast.model import layers, network
+from mid_fast.model.backbone import Stem
+from mid_fast.model.backends.eager import Eager
+from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.ops.gem import FLOOR, gem_forward
 from mid_fast.ops.images import augment_images, mix_regions
-from mid_fast.ops.tuning import Tuner
-from mid_fast.training.start import new_objective
-from mid_fast.training.stepper import Stepper
+from mid_fast.training.routes import Route
 
 
 def folded_conv2d(x, bases, coeff, stride, padding):
@@ -32,37 +30,42 @@ def folded_conv2d(x, bases, coeff, stride, padding):
     return torch.cat(runs) if len(runs) > 1 else runs[0]
 
 
-def _reward_on_host(f_rgb, f_ir, f_mix, ids, k, **options):
-    return ops.mixup_reward_reference(f_rgb.cpu(), f_ir.cpu(), f_mix.cpu(), ids.cpu(), k, **options).to(ids.device)
+class Stock(Eager):
+    decomposed = staticmethod(folded_conv2d)
+    augment = staticmethod(augment_images.reference)
+    mix = staticmethod(mix_regions.reference)
+    reward = staticmethod(ops.mixup_reward_reference)
+
+    def convolved(self, unit, x, modalities):
+        conv = unit.conv
+        if isinstance(conv, MACDConv2d):
+            return self.decomposed(x, conv.bases[modalities], conv.coeff, conv.stride, conv.padding)
+        return conv(x, modalities)
+
+    def pooled(self, x, stripes, p):
+        return gem_forward.reference(x, stripes, p, FLOOR)
 
 
-@contextmanager
-def baseline_stepper(name, config, device):
+class Literal(Stock):
+    decomposed = staticmethod(ops.macd_conv2d_reference)
+
+    def run(self, blocks, x, modalities):
+        if modalities == PAIR and blocks and isinstance(blocks[0], Stem):
+            with torch.no_grad():
+                super().run(blocks, x, modalities)
+        return super().run(blocks, x, modalities)
+
+    def reward(self, f_rgb, f_ir, f_mix, ids, k, **rules):
+        return super().reward(f_rgb.cpu(), f_ir.cpu(), f_mix.cpu(), ids.cpu(), k, **rules).to(ids.device)
+
+
+def baseline_stepper(name, config, device, compiler="inductor"):
     """`name` is `stock`, `stock-compiled` or `literal`."""
-    literal = name == "literal"
-    config = replace(config, kernels="library", **({"precision": "float32", "graph": False} if literal else {}))
-    compiled = torch.compile if name == "stock-compiled" else lambda function: function
-    swaps = [
-        (layers, "macd_conv2d", ops.macd_conv2d_reference if literal else folded_conv2d),
-        (network, "gem_pool", lambda x, stripes, p: gem_forward.reference(x, stripes, p, FLOOR)),
-        (ops, "regional_mix", mix_regions.reference),
-        (ops, "augment", compiled(augment_images.reference)),
-        (ops, "mixup_reward", _reward_on_host if literal else ops.mixup_reward_reference),
-    ]
-    feed, samples = noise_feed(config, device)
-    objective = new_objective(config, samples)
-    if literal:
-        objective.register_forward_pre_hook(_second_pass)
-    elif name == "stock-compiled":
-        objective.compile()
-    with ExitStack() as patches:
-        for swap in swaps:
-            patches.enter_context(mock.patch.object(*swap))
-        stepper = Stepper(objective, feed, Tuner("library"))
-        stepper.prepare()
-        yield stepper
-
-
-@torch.no_grad()
-def _second_pass(objective, inputs):
-    objective.network.backbone.early(inputs[0], PAIR)
+    backend = Literal() if name == "literal" else Stock()
+    if name == "literal":
+        config = replace(config, precision="float32", graph=False)
+    stepper = noise_stepper(replace(config, kernels="library"), device, route=Route(lambda: backend, Tuner("library")))
+    if name == "stock-compiled":
+        backend.augment = torch.compile(backend.augment, backend=compiler)
+        stepper.objective.compile(backend=compiler)
+    return stepper

@@ -5,6 +5,7 @@ import os
 import platform
 import tracemalloc
 from collections import defaultdict, deque
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch._dynamo  # now, or an op's first call would be charged the memory o
 from tabulate import tabulate
 
 from mid_fast import hardware
-from mid_fast.training.stepper import capture
+from mid_fast.runtime.graphs import captured
 
 ROWS = defaultdict(list)
 NOTES = []
@@ -51,7 +52,13 @@ def _peak_bytes(function, device):
 
 
 @pytest.fixture
-def measure(benchmark):
+def graphs():
+    with ExitStack() as held:
+        yield held
+
+
+@pytest.fixture
+def measure(benchmark, graphs):
     def run(group, contender, function, rounds=7, device=torch.device("cpu"), memory=True, warm=True):  # noqa: B008
         if warm and device.type == "cuda":
             function()  # tunes
@@ -59,7 +66,7 @@ def measure(benchmark):
         timed, repeats = function, 1
         if device.type == "cuda":
             repeats = 20
-            replay = capture(lambda: deque((function() for _ in range(repeats)), 0))
+            replay = graphs.enter_context(captured(lambda: deque((function() for _ in range(repeats)), 0)))
 
             def timed():
                 replay()

@@ -1,42 +1,45 @@
 """Counts what one bfloat16 ResNet-50 step asks of an H100. It needs no GPU, and times nothing.
 
-    python -m benchmarks.count [--json]
+    python -m benchmarks.count [--json] [--launches]
 
 A launch costs 2 µs and the largest of three times: its tensors' bytes at the memory's rate, its arithmetic at the rated
-speed and, for our products, its sm_90 instructions at one for each scheduler and cycle. Each takes its best tiling.
+speed and, for our products, its sm_90 instructions at one for each scheduler and cycle. Each op takes its best tiling.
 """
 
+import argparse
 import json
 import math
-import sys
 from collections import defaultdict
 from typing import NamedTuple
-from unittest import mock
 
 import torch
-import triton
 from tabulate import tabulate
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
-from triton.compiler import ASTSource
 
-from benchmarks import machine_code
-from benchmarks.launches import Buffer, recorded_launches, specialisation
+from benchmarks.launches import OneTiling, arguments, kernel_name
+from benchmarks.machine_code import machine_code
+from benchmarks.products import work_of
 from benchmarks.workload import noise_stepper
 from mid_fast.config import Config
-from mid_fast.kernels import conv
+from mid_fast.kernels.compiling import Buffer, recorded_launches
+from mid_fast.model.backends.fused import Fused
+from mid_fast.training.routes import Route
 
-# The SXM card's data sheet, a second.
-BYTES, TENSOR_FLOPS, FLOAT32_FLOPS, INSTRUCTIONS = 3.35e12, 989e12, 67e12, 132 * 4 * 1.98e9
+# The SXM card's data sheet, a second. Three TF32 products, at half the 16-bit rate, make one of float32.
+BYTES, INSTRUCTIONS = 3.35e12, 132 * 4 * 1.98e9
+FLOPS = {"16-bit": 989e12, "tf32x3": 989e12 / 6, "float32": 67e12}
 LAUNCH_SECONDS = 2e-6
+_TENSORS_A_LAUNCH = 48  # torch's _foreach and fused optimiser kernels take from 36 to 64
 
 
 class Cost(NamedTuple):
     kind: str
-    nbytes: int
+    nbytes: float
     arithmetic: float = 0  # seconds
     instructions: float = 0
+    detail: str = ""
 
     @property
     def seconds(self):
@@ -48,7 +51,7 @@ def _bytes(values):
 
 
 class TorchLaunches(TorchDispatchMode):
-    """Collects the costs of torch's own kernels, including those inside mid_fast's ops."""
+    """Collects the costs of the kernels that are not Triton's, including those inside mid_fast's ops."""
 
     def __init__(self):
         super().__init__()
@@ -57,57 +60,85 @@ class TorchLaunches(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         if op.namespace == "mid_fast":
+            if name == "mixup_reward":  # its CUDA kernel, which reads the similarities
+                self.costs.append(Cost(name, 4 * (3 * len(args[0])) ** 2))
             with self:
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+        if op is torch.ops.aten.matmul.default:
+            with self:
+                return op.decompose(*args)
         result = op(*args, **kwargs)
         if op.namespace == "aten" and not op.is_view and "empty" not in name and name != "_unsafe_view":
-            # The fused optimisers return nothing. They write back all that they read but the gradients.
-            written = (args[0], args[2:4]) if name.startswith("_fused_") else result
-            rule = flop_registry.get(op.overloadpacket)
-            flops = rule(*args, **kwargs, out_val=result) if rule else 0
-            nbytes = _bytes(written) + _bytes(() if "zeros" in name else args)
-            self.costs.append(Cost(f"torch {name}", nbytes, flops / FLOAT32_FLOPS))
+            self.costs += self._costs(op.overloadpacket, args, kwargs, result)
+        return result
+
+    @staticmethod
+    def _costs(op, args, kwargs, result):
+        name, read, written, launches = op.__name__, args, result, 1
+        if name.startswith(("_fused_", "_foreach_")):  # in place, on lists
+            written = args[0], args[2:4] if name.startswith("_fused_") else ()  # all but the gradients
+            launches = math.ceil(len(args[0]) / _TENSORS_A_LAUNCH)
+        if "copy_" in name or "zeros" in name:  # these do not read their first argument
+            read = args[1:]
+        flops = flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
+        shapes = str([tuple(t.shape) for t in tree_leaves(args) if isinstance(t, torch.Tensor)][:3])
+        return launches * [
+            Cost(f"torch {name}", _bytes((read, written)) / launches, flops / FLOPS["float32"], 0, shapes)
+        ]
+
+
+class EveryTiling(OneTiling):
+    """Runs each op in all its tilings, and keeps their launches apart."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.calls = []
+
+    def call(self, contest, args):
+        self.calls.append([])
+        for tiling in contest.tilings:
+            with recorded_launches() as launches:
+                result = tiling(*args)
+            self.calls[-1].append(launches)
         return result
 
 
-def _trips(launch):
-    a = launch.arguments
-    if launch.name == "filter_grad_kernel":
-        return a["run"] / launch.grid[1] / a["BK"]
-    if launch.name == "forward_kernel":
-        return math.ceil(a["S"] ** 2 * a["CIN"] / a["BK"])
-    return a["S"] ** 2 * a["COUT"] / a["BK"] / a["STRIDE"] ** 2
-
-
-def _cost(launch, codes):
-    a = launch.arguments
-    nbytes = sum(value.nbytes for value in a.values() if isinstance(value, Buffer))
-    if "PRECISION" not in a:
-        return Cost(launch.name, nbytes)
-    key = repr((launch.name, specialisation(launch), launch.options))
-    if key not in codes:
-        source, target = ASTSource(launch.kernel, *specialisation(launch)), machine_code.AbsentCard(90)
-        codes[key] = machine_code.read(triton.compile(source, target.get_current_target(), launch.options))
-    pixels = a["y" if launch.name == "forward_kernel" else "grad"].nbytes // 2
-    warps = math.prod(launch.grid) * launch.options["num_warps"]
-    issued = warps * codes[key].instructions([_trips(launch)])
-    return Cost(launch.name, nbytes, 2 * pixels * a["S"] ** 2 * a["CIN"] / TENSOR_FLOPS, issued / INSTRUCTIONS)
+def _cost(launch, code):
+    buffers = {(leaf.address, leaf.nbytes) for leaf in tree_leaves(launch.args) if isinstance(leaf, Buffer)}
+    cost, named = Cost(kernel_name(launch), sum(nbytes for _, nbytes in buffers)), arguments(launch)
+    if not (work := work_of(cost.kind, named, launch.grid)):
+        return cost._replace(detail=f"grid {launch.grid}")
+    cost = cost._replace(arithmetic=work.flops / FLOPS[work.rate])
+    if not code:
+        return cost
+    (m, n, k), warps = named["blocks"][:3], named["num_warps"]
+    products = m * (n + work.extra_columns) * k * work.trips * (3 if work.rate == "tf32x3" else 1)
+    issued = math.prod(launch.grid) * warps * code.instructions(products / warps)
+    sizes = " + ".join(str(stretch.instructions) for stretch in (code.straight, *code.loops))
+    detail = (
+        f"{work.detail}, grid {launch.grid} of {m}×{n}×{k}/{warps}: {sizes} instructions, {code.registers} registers"
+    )
+    return cost._replace(instructions=issued / INSTRUCTIONS, detail=detail)
 
 
 def count(config):
-    stepper, codes, tilings = noise_stepper(config), {}, []
-    for index in range(3):
-        launchers = conv.conv_forward, conv.conv_input_grad, conv.conv_filter_grad
-        patches = [mock.patch.object(launcher, "tiles", launcher.tiles[index:]) for launcher in launchers]
-        with patches[0], patches[1], patches[2], recorded_launches() as launches, TorchLaunches() as torchs:
-            stepper.step(0)
-        tilings.append([_cost(launch, codes) for launch in launches])
-        if not index:
-            costs = torchs.costs
-    return costs + [min(each, key=lambda cost: cost.seconds) for each in zip(*tilings, strict=True)]
+    """The cost of every launch of a step."""
+    tuner = EveryTiling()
+    stepper = noise_stepper(config, route=Route(Fused, tuner))
+    with TorchLaunches() as others:
+        stepper.step(0)
+    launches = [launch for call in tuner.calls for tiling in call for launch in tiling]
+    products = [launch for launch in launches if "blocks" in launch.options]
+    codes = dict(zip(map(id, products), machine_code(products, 90), strict=True))
+    costs = []
+    for call in tuner.calls:
+        tilings = [[_cost(launch, codes.get(id(launch))) for launch in tiling] for tiling in call]
+        costs += min(tilings, key=lambda each: (sum(c.seconds for c in each), sum(c.instructions for c in each)))
+    return costs + others.costs
 
 
 def summary(costs):
+    floor = sum(max(cost.nbytes / BYTES, cost.arithmetic) for cost in costs)
     return {
         "ms": 1000 * sum(cost.seconds for cost in costs),
         "gigabytes": sum(cost.nbytes for cost in costs) / 1e9,
@@ -115,14 +146,34 @@ def summary(costs):
         "bytes_ms": 1000 * sum(cost.nbytes for cost in costs) / BYTES,
         "arithmetic_ms": 1000 * sum(cost.arithmetic for cost in costs),
         "instructions_ms": 1000 * sum(cost.instructions for cost in costs),
+        "instruction_share": sum(cost.instructions for cost in costs) / floor,  # of the larger of the other two
     }
 
 
-if __name__ == "__main__":
-    costs, kinds = count(Config(precision="bfloat16", kernels="custom")), defaultdict(list)
+def report(costs):
+    """The totals, and under `kinds` the same for each kind of launch, costliest first."""
+    kinds = defaultdict(list)
     for cost in costs:
         kinds[cost.kind].append(cost)
     rows = sorted(({"kind": kind} | summary(each) for kind, each in kinds.items()), key=lambda row: -row["ms"])
-    total = summary(costs)
-    table = tabulate([*rows, {"kind": "counted, not timed"} | total], "keys", floatfmt=".3f")
-    print(json.dumps(total | {"kinds": rows}) if "--json" in sys.argv else table)
+    return summary(costs) | {"kinds": rows}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    parser.add_argument("--launches", action="store_true", help="list every launch first, in µs")
+    args = parser.parse_args()
+    costs = count(Config(precision="bfloat16", kernels="custom"))
+    if args.launches:
+        rows = [(c.kind, 1e6 * c.nbytes / BYTES, 1e6 * c.arithmetic, 1e6 * c.instructions, c.detail) for c in costs]
+        print(tabulate(rows, ["kind", "bytes", "arithmetic", "instructions", ""], floatfmt=".1f"))
+    total = report(costs)
+    if args.json:
+        print(json.dumps(total))
+    else:
+        print(tabulate([*total.pop("kinds"), {"kind": "all: counted, not timed"} | total], "keys", floatfmt=".3f"))
+
+
+if __name__ == "__main__":
+    main()

@@ -3,14 +3,17 @@
 import re
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
 
+from mid_fast.kernels.compiling import compile_all
+
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;")
-_TENSOR_CORE = re.compile(r"\bH(G?)MMA\b")
+_TENSOR_CORE = re.compile(r"\bHGMMA\.64x(\d+)x(\d+)|\bHMMA\.16(8)(\d+)")  # a warp multiplies 16 rows by n × k
 
 
 class AbsentCard(NamedTuple):
@@ -28,21 +31,37 @@ class AbsentCard(NamedTuple):
         return 0
 
 
+class Stretch(NamedTuple):
+    """Some machine code: a warp's instructions, and its multiplications on the tensor cores."""
+
+    instructions: int
+    products: int
+
+    @classmethod
+    def of(cls, instructions):
+        sides = (map(int, filter(None, found.groups())) for found in map(_TENSOR_CORE.search, instructions) if found)
+        return cls(len(instructions), sum(16 * n * k for n, k in sides))
+
+
 class MachineCode(NamedTuple):
     registers: int
     spills: int
     shared_bytes: int
     tensor_cores: str | None
     pipelined: bool
-    straight: int  # instructions outside the main loops
-    loops: tuple[int, ...]  # instructions inside each, in order
+    straight: Stretch  # outside the main loops
+    loops: tuple[Stretch, ...]
 
-    def instructions(self, trips):
-        """What a warp issues, given each main loop's trips. The compiler removes a loop of one trip."""
-        trips = [count for count in trips if count > 1] if len(trips) > len(self.loops) else trips
-        if len(trips) != len(self.loops):  # it has unrolled others too, which `straight` holds
-            trips = [max(trips, default=1)] * len(self.loops)
-        return self.straight + sum(count * size for count, size in zip(trips, self.loops, strict=True))
+    def instructions(self, products):
+        """What a warp issues to make that many products.
+
+        The compiler unrolls some loops, wholly or partly, so the trips are those needed for the products that the
+        straight code does not make, all charged at the costliest loop's rate.
+        """
+        left = max(products - self.straight.products, 0)
+        if left and not self.loops:
+            raise ValueError(f"the machine code has no loop, and makes {self.straight.products} of {products} products")
+        return self.straight.instructions + left * max((size / made for size, made in self.loops), default=0)
 
 
 def main_loops(lines):
@@ -62,12 +81,12 @@ def main_loops(lines):
     return instructions, loops
 
 
-def read(compiled):
+def _read(compiled):
     tools = triton.knobs.nvidia
     with tempfile.TemporaryDirectory() as folder:
         (binary := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", binary], text=True)
-        listing = subprocess.check_output([tools.nvdisasm.path, "-c", binary], text=True)
+        listing = subprocess.check_output([tools.nvdisasm.path, "-c", binary], text=True, stderr=subprocess.DEVNULL)
     instructions, loops = main_loops(listing.splitlines())
     text = "\n".join(instructions)
     tensor_core = _TENSOR_CORE.search(text)
@@ -77,6 +96,17 @@ def read(compiled):
         shared_bytes=compiled.metadata.shared,
         tensor_cores=tensor_core and ("wgmma" if tensor_core[1] else "mma"),
         pipelined="LDGSTS" in text,
-        straight=len(instructions) - sum(map(len, loops)),
-        loops=tuple(map(len, loops)),
+        straight=Stretch.of([line for index, line in enumerate(instructions) if all(index not in r for r in loops)]),
+        loops=tuple(Stretch.of(instructions[loop.start : loop.stop]) for loop in loops),
     )
+
+
+def machine_code(launches, arch):
+    """Each launch's, on sm_`arch`. This process cannot use a real card afterwards."""
+    triton.runtime.driver.set_active(AbsentCard(arch))
+    compile_all(launches)
+    compiled = [launch.compile() for launch in launches]
+    distinct = {kernel.hash: kernel for kernel in compiled}
+    with ThreadPoolExecutor() as pool:
+        codes = dict(zip(distinct, pool.map(_read, distinct.values()), strict=True))
+    return [codes[kernel.hash] for kernel in compiled]

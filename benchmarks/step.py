@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
 from dataclasses import replace
 
 STARTED = time.perf_counter()
@@ -31,13 +30,11 @@ def time_contender(name, shape, profile):
     hardware.keep_freed_memory()
     device, config = hardware.pick_device(), Config(**shape)
     gpu = device.type == "cuda"
-    ours = name in ("auto", "custom")
-    source = (
-        nullcontext(noise_stepper(replace(config, kernels=name), device))
-        if ours
-        else baseline_stepper(name, config, device)
-    )
-    with source as stepper:
+    if name in ("auto", "custom"):
+        stepper = noise_stepper(replace(config, kernels=name), device)
+    else:
+        stepper = baseline_stepper(name, config, device)
+    with stepper.prepared():
 
         def seconds_a_step(steps):
             start = time.perf_counter()
@@ -52,7 +49,7 @@ def time_contender(name, shape, profile):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if gpu:  # a replay allocates nothing, so this is one step before capture, once the tuning is over
             torch.cuda.reset_peak_memory_stats()
-            stepper._eager_step()
+            stepper.compute(stepper.route)
             peak = torch.cuda.max_memory_allocated()
         if profile:
             with torch.profiler.profile() as profiler:

@@ -6,7 +6,7 @@ import torch
 from mid_fast.data.feed import Feed
 from mid_fast.data.layouts import Sample
 from mid_fast.modality import MODALITIES
-from mid_fast.ops.tuning import Tuner
+from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.training.start import new_objective
 from mid_fast.training.stepper import Stepper
 
@@ -31,8 +31,7 @@ def noise_feed(config, device, classes=395):
     return Feed(NoiseStore(config.size), samples, config, torch.device(device)), samples
 
 
-def noise_stepper(config, device="cpu", classes=395):
+def noise_stepper(config, device="cpu", classes=395, route=None):
+    """On a GPU, step inside `with stepper.prepared()`."""
     feed, samples = noise_feed(config, device, classes)
-    stepper = Stepper(new_objective(config, samples), feed, Tuner(config.kernels))
-    stepper.prepare()
-    return stepper
+    return Stepper(new_objective(config, samples), feed, Tuner(config.kernels), route)

@@ -1,15 +1,15 @@
-"""The fused norm, convolution, pooling and image ops, against float64 transcriptions in torch.nn.functional."""
-
-from unittest import mock
+"""The public norm, pooling and image ops, against float64 transcriptions in torch.nn.functional."""
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mid_fast import ops
-from mid_fast.ops import deferred
+from mid_fast.kernels.bundles import Gate, Normed, Term, Window
+from mid_fast.ops import gram
+from mid_fast.ops.conv import conv_forward
+from mid_fast.ops.norm import norm_act
 from tests.helpers import (
     DTYPES,
     TOLERANCE,
@@ -48,94 +48,41 @@ def test_batch_norm_act(groups, shape, residual, dtype, kernel_device):
 def test_norm_is_accurate_when_the_mean_dwarfs_the_spread(in_epilogue, kernel_device):
     x = ((torch.randn(4, 16, 20, 20) * 64).round() / 64 + 4096).to(kernel_device)  # E[x²] - E[x]² has no digit left
     affine = torch.tensor([[1.0], [5.0]]).repeat(2, 1, 16).to(kernel_device)
-    identity = torch.eye(16, device=kernel_device).view(1, 16, 1, 1, 16)
-
-    def fused(x, affine):
-        if in_epilogue:
-            return deferred.computed(deferred.conv_norm(x, identity, affine, 1, 0)[0])
-        return ops.batch_norm_act(x, affine)[0]
-
-    actual, expected = (
-        with_gradients(fused, [x, affine]),
-        with_gradients(lambda *a: norm(*a).relu(), in_float64([x, affine])),
-    )
+    expected = with_gradients(lambda *a: norm(*a).relu(), in_float64([x, affine]))
+    if in_epilogue:
+        identity = torch.eye(16, device=kernel_device).view(1, 16, 1, 1, 16)
+        actual, expected = [norm_act(conv_forward(x, identity, affine, Window(1)), None).out], expected[:1]
+    else:
+        actual = with_gradients(lambda *a: ops.batch_norm_act(*a)[0], [x, affine])
     assert_close(actual, expected, 1e-3)  # float32 holds the mean itself to 2.4e-4 of the spread
 
 
-def chain_inputs(device, dtype, groups, wide):
-    """A stem, a block with a projected shortcut, one with an identity shortcut, and a last 1×1 with a shared norm."""
-    a, b = (32, 64) if wide else (6, 11)
-    layers = [
-        (groups, a, 7, 3),
-        (1, a, 1, a),
-        (groups, b, 3, a),
-        (1, b, 1, a),
-        (1, a, 1, b),
-        (groups, b, 3, a),
-        (1, a, 1, b),
-    ]
-    filters = [torch.randn(g, cout, s, s, cin) / (s * cin**0.5) for g, cout, s, cin in layers]
-    affines = [torch.randn(groups if i < 6 else 1, 2, f.shape[1]) / 3 + 0.7 for i, f in enumerate(filters)]
-    x = torch.randn(2 * groups, 3, 33, 27).to(device, dtype)
-    return [x, *(f.to(dtype).float().to(device) for f in filters), *(affine.to(device) for affine in affines)]
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_gram_norm_is_accurate_on_a_near_constant_input_with_a_large_mean(stride, kernel_device):
+    x = torch.randn(4, 24, 19, 13).relu()
+    x[:, :12] = (torch.randn(4, 12, 19, 13) * 64).round() / 256 + 4096
+    x[:, 12], x[:, 13] = 0, 77.7
+    weight, affine = torch.randn(40, 24), torch.rand(2, 2, 40) + 0.5
+    weight[0, :] = torch.eye(24)[13]  # an output with no variance at all
 
+    def plain(x, weight, affine):
+        return norm(conv(x, weight[None, :, None, None], 1), affine)
 
-def fused_chain(x, *weights):
-    def unit(index, x, stride=1):
-        return deferred.conv_norm(x, weights[index], weights[7 + index], stride, weights[index].shape[2] // 2)
+    expected = with_gradients(plain, in_float64([x[:, :, ::stride, ::stride], weight, affine]))
+    grad = torch.randn(expected[0].shape, generator=torch.Generator().manual_seed(1)).bfloat16().float()
+    x, weight, affine, grad = (tensor.to(kernel_device) for tensor in (x, weight, affine, grad))
 
-    x = deferred.pooled(unit(0, x, 2)[0])
-    y, x = unit(4, unit(2, unit(1, x)[0], 2)[0].plus(unit(3, x, 2)[0]))
-    return deferred.computed(unit(6, unit(5, y)[0].plus(x))[0])
-
-
-def plain_chain(x, *weights):
-    def unit(index, x, stride=1):
-        return norm(conv(x, weights[index], stride), weights[7 + index])
-
-    x = F.max_pool2d(unit(0, x, 2).relu(), 3, 2, 1)
-    x = (unit(2, unit(1, x).relu(), 2) + unit(3, x, 2)).relu()
-    return unit(6, (unit(5, unit(4, x).relu()) + x).relu()).relu()
-
-
-@pytest.mark.parametrize(("groups", "wide"), [(1, False), (3, False), (2, True)])
-def test_deferred_chain(groups, wide, kernel_device):
-    inputs = chain_inputs(kernel_device, torch.float32, groups, wide)
-    assert_close(with_gradients(fused_chain, inputs), with_gradients(plain_chain, in_float64(inputs)), 1e-4)
-
-
-class Calls(TorchDispatchMode):
-    """Collects the calls of mid_fast's ops."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "mid_fast":
-            self.calls.append((op, [a.detach() if isinstance(a, torch.Tensor) else a for a in args]))
-        return op(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("tiling", range(3))
-def test_each_call_of_the_chain_in_half_precision(tiling, dtype, kernel_device):
-    """Call by call, since over a whole chain the rounding flips ReLUs and hides everything else."""
-    skip_interpreted_bfloat16(kernel_device, dtype)
-    with ops.use_kernels("library"), Calls() as seen:
-        with_gradients(fused_chain, chain_inputs(kernel_device, dtype, 2, True))
-    with mock.patch.object(
-        ops.dispatch._tuner, "choices", mock.MagicMock(get=lambda key, _: tiling * key.startswith("conv"))
-    ):
-        for op, args in seen.calls:
-            precise = [a.cpu().double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
-            precise = [a.cpu() if torch.is_tensor(a) else a for a in precise]
-            actual, expected = (r if isinstance(r, tuple) else (r,) for r in (op(*args), op(*precise)))
-            for a, e in zip(actual, expected, strict=True):
-                if e.is_floating_point():
-                    assert relative_error(a, e) < TOLERANCE[dtype], op
-                elif e.numel():
-                    assert (a.cpu() != e).float().mean() < 0.01, op
+    lowered = gram.lower(Normed(x), stride, 2)
+    moments = gram.pixel_moments(lowered.x, lowered.x, 2)
+    folded = gram.gram_norm(lowered, moments, weight, affine)
+    out = gram.gram_join(Term(lowered.x, folded.filters, folded.table), Term(torch.zeros_like(grad))).out
+    cross = gram.pixel_moments(grad, lowered.x, 2)
+    d_weight, d_affine, feedback = gram.gram_norm_grad(cross, moments.sums, weight, folded, gram.group_pixels(lowered))
+    d_x = gram.gram_input_grad(grad, lowered.x, folded.filters, feedback @ folded.filters, Gate()).grad
+    for actual, right in zip((out, d_x, d_weight, d_affine), (expected[0].relu(), *expected[1:]), strict=True):
+        torch.testing.assert_close(
+            actual.cpu().double(), right, rtol=2e-4, atol=2e-4 * right.abs().median().item() + 1e-5
+        )
 
 
 def image_inputs(device):
@@ -143,25 +90,6 @@ def image_inputs(device):
     geometry = torch.tensor([[0, 0, 0, 0, 0, 0, 0], [2, -1, 1, 3, 6, 1, 4], [-3, 2, 0, 0, 11, 6, 7]], dtype=torch.int32)
     colour = torch.eye(3, 4) + torch.randn(3, 3, 4) * 0.3
     return [x.to(device) for x in (pixels, torch.tensor([4, 0, 4]), geometry, colour, torch.rand(2, 3) + 0.2)]
-
-
-def test_opcheck_every_op(kernel_device):
-    x = torch.rand(2, 8, 5, 4, device=kernel_device)
-    with ops.use_kernels("library"), Calls() as seen:
-        with_gradients(fused_chain, chain_inputs(kernel_device, torch.float32, 1, False))
-        table = ops.norm.norm_table(x, x[:, :, 0, :2].mT)
-        ops.norm.norm_input_grad(x, x, table, table)
-        with_gradients(lambda x: ops.gem_pool(x, 2), [x])
-        with_gradients(ops.macd.fold_filters, [x[..., :3, :3], x[0]])
-        ops.regional_mix(x, x[0, 0, :1])
-        ops.augment(*image_inputs(kernel_device), torch.float32)
-    calls = dict(reversed(seen.calls))
-    assert len(calls) == 15
-    for op, args in calls.items():
-        differentiable = op.__name__.startswith(("gem_forward", "fold_filters."))
-        torch.library.opcheck(
-            op, [a.clone().requires_grad_() if differentiable and torch.is_tensor(a) else a for a in args]
-        )
 
 
 def test_public_ops_compile_under_autocast(device):

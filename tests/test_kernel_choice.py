@@ -2,18 +2,22 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
-from mid_fast import ops
 from mid_fast.errors import UserError
-from mid_fast.ops import native, tuning
-from mid_fast.ops.tuning import Tuner
-from tests.helpers import ROOT, python, with_gradients
-from tests.test_fused_ops import chain_inputs, fused_chain
+from mid_fast.ops import native
+from mid_fast.ops.choice import cache, dispatch
+from mid_fast.ops.choice.bounds import close
+from mid_fast.ops.choice.tuner import Contest, Tuner
+from mid_fast.ops.common import exact_float32
+from tests.helpers import ROOT, python
 
 pytest.importorskip("triton")
 
@@ -31,24 +35,39 @@ def contest(mode, library_time, tile_times, factor=2):
         ran.append(("library", library_time))
         return 2 * x
 
-    def kernel(x, tile):
-        ran.append(("triton", tile))
+    def kernel(x, seconds):
+        ran.append(("triton", seconds))
         return factor * x
+
+    def check(result, x):
+        yield close("the output", result, 2 * x.double(), 0.0)
 
     def clock(call):
         timed.append(call())
         return ran[-1][1]
 
-    kernel.tiles = tile_times
-    tuner = Tuner(mode, clock)
-    assert tuner.call(double, kernel, (torch.ones(3),)).tolist() == [2, 2, 2]
+    tuner, tilings = Tuner(mode, clock), [partial(kernel, seconds=seconds) for seconds in tile_times]
+    assert tuner.call(Contest("double", double, tilings, check), (torch.ones(3),)).tolist() == [2, 2, 2]
     return tuner, ran[-1], len(timed)
 
 
 def test_the_fastest_is_kept_and_remembered():
     assert contest("auto", 2, [3, 1])[1:] == (("triton", 1), 3)
-    tuning._remembered.cache_clear()
     assert contest("auto", 2, [3, 1])[1:] == (("triton", 1), 0)
+
+
+def test_choices_made_with_tf32_do_not_serve_without_it():
+    assert contest("auto", 2, [1])[2] == 2
+    with exact_float32(torch.device("cuda")):
+        assert contest("auto", 2, [1])[2] == 2
+
+
+def test_parallel_jobs_keep_each_others_choices():
+    job = "import sys, torch; from mid_fast.ops.choice.cache import remember\n"
+    job += "for n in range(40): remember('auto', torch.device('cpu'), sys.argv[1] + str(n), n)"
+    with ThreadPoolExecutor() as pool:
+        assert [result.returncode for result in pool.map(lambda name: python("-c", job, name), "ab")] == [0, 0]
+    assert all(cache.recall("auto", torch.device("cpu"), f"{name}{n}") == n for name in "ab" for n in range(40))
 
 
 def test_auto_prefers_a_faster_library_and_custom_does_not():
@@ -66,15 +85,6 @@ def test_a_wrong_or_broken_kernel_is_reported_and_not_used(factor, caplog):
         contest("custom", 5, [1], factor)
 
 
-def test_the_real_kernels_pass_the_check(device):
-    if device.type == "cpu" and torch.cuda.is_available():
-        pytest.skip("needs the interpreter")
-    with ops.use_kernels(Tuner("custom", lambda call: 1)) as tuner:
-        with_gradients(fused_chain, chain_inputs(device, torch.float16, 1, False))
-    assert len(tuner.choices) > 20
-    assert set(tuner.choices.values()) == {0}
-
-
 def test_a_build_that_cannot_run_cuda_says_so(caplog, monkeypatch):
     monkeypatch.setattr(native, "cuda_obstacle", lambda: "this build has no CUDA kernels")
     assert not native._usable.__wrapped__(torch.device("cpu"))
@@ -83,10 +93,10 @@ def test_a_build_that_cannot_run_cuda_says_so(caplog, monkeypatch):
 
 def test_a_gpu_without_a_c_compiler_says_what_to_install(caplog, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    assert ops.dispatch.has_triton.__wrapped__(torch.device("cuda"))
+    assert dispatch.has_triton.__wrapped__(torch.device("cuda"))
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    assert not ops.dispatch.has_triton.__wrapped__(torch.device("cuda"))
+    assert not dispatch.has_triton.__wrapped__(torch.device("cuda"))
     assert "apt install gcc" in caplog.text
 
 
@@ -98,11 +108,12 @@ def test_triton_kernels_compile_with_tensor_cores_and_no_spills():
     result = python("-m", "benchmarks.compile_kernels", env=without_interpreter(), cwd=ROOT)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len({kernel["kernel"] for kernel in kernels}) == 17
+    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "mid_fast/kernels").glob("*.py"))
+    assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
     for kernel in kernels:
         assert kernel["spills"] == 0, kernel
         assert kernel["shared_bytes"] <= {80: 99, 90: 227}[kernel["arch"]] * 1024, kernel  # the least such a card has
-        if "PRECISION" in kernel["constants"]:
+        if "blocks" in kernel["constants"]:
             assert kernel["tensor_cores"] == {80: "mma", 90: "wgmma"}[kernel["arch"]], kernel
 
 

@@ -24,6 +24,7 @@ CASES = [
     (2, 1, 32, 32, 13, 12, 20, 3, 1, 0),
     (1, 1, 2, 3, 10, 9, 1, 7, 1, 3),
     (1, 6, 4, 8, 8, 4, 6, 1, 2, 0),  # corrupts oneDNN's heap if it is passed on as it is
+    (1, 1, 2, 3, 17, 18, 2, 17, 1, 1),  # larger than the kernels' masks of live taps
 ]
 
 

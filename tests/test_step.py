@@ -13,85 +13,34 @@ from mid_fast.config import Config
 from mid_fast.errors import UserError
 from mid_fast.modality import ALL, MIXED
 from mid_fast.model.agent import Agent
+from mid_fast.model.backends.eager import Eager
+from mid_fast.model.backends.fused import Fused
 from mid_fast.model.network import Network
 from mid_fast.model.pretrained import load_pretrained, torchvision_names
+from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.ops.common import exact_float32
 from mid_fast.training.optimisers import rate_factor
-from mid_fast.training.step import Objective
-from tests.helpers import assert_close, relative_error, tiny_config
-from tests.transcription import step_losses
-
-VARIANTS = {
-    "default": {"backbone": "resnet50"},
-    "as printed": {"triplet_reduction": "sum", "reward_per": "batch", "norm": "shared", "bases": 6, "stem_bases": 6},
-    "baseline": {"mixup": "none", "n_d": 0, "triplet": "batch_hard"},
-    "all decomposed": {"blocks": (1, 1, 1, 1), "n_d": 5, "regions": 5},
-    "stem only, fixed": {"n_d": 1, "mixup": "fixed", "regions": 7},
-}
+from mid_fast.training.routes import Route, library_route
+from tests.helpers import relative_error, tiny_config
 
 
-def compare_with_the_equations(config, device, dtype, tolerance):
-    objective = Objective(config, 5)
-    with torch.no_grad():
-        for parameter in objective.parameters():  # so that the modalities' bases and norms differ
-            parameter += 0.05 * torch.randn_like(parameter)
-    batch = torch.randn(12, 3, *config.size), torch.tensor([4, 4, 0, 0, 2, 2]), torch.rand(6, config.regions)
-    weights = {name: p.detach().double().requires_grad_() for name, p in objective.named_parameters()}
-    expected = step_losses(weights, config, batch[0].double(), batch[1], batch[2].double())
+def test_twenty_fused_steps_track_the_reference(device):
+    """On a GPU, graphed Triton. On a CPU, the fused backend on its ops' plain versions: the interpreter is too slow."""
 
-    objective.to(device, dtype)
-    total, statistics = objective(batch[0].to(device, dtype), batch[1].to(device), batch[2].to(device, dtype))
-    total.backward()
-    assert_close(statistics[: len(expected)], expected, tolerance)
-    # Each part learns from its own loss alone.
-    losses = {
-        "network": expected[0] + expected[1],
-        **dict(zip(("agent.actor", "agent.critic"), expected[2:], strict=False)),
-    }
-    for prefix, loss in losses.items():
-        names = [name for name in weights if name.startswith(prefix)]
-        for name, gradient in zip(
-            names, torch.autograd.grad(loss, [weights[n] for n in names], retain_graph=True), strict=True
-        ):
-            error = (objective.get_parameter(name).grad.cpu() - gradient).norm()
-            assert error <= tolerance * gradient.norm() + 1e-7, name
+    def twenty_steps(config, route):
+        stepper, losses = noise_stepper(config, device, 6, route), []
+        with stepper.prepared():
+            for number in range(20):
+                stepper.step(number)
+                losses.append(stepper.totals[:2].sum().item())
+                stepper.totals.zero_()
+        running = [tensor.flatten() for name, tensor in stepper.tensors().items() if "running" in name]
+        return torch.tensor(losses), torch.cat(running)
 
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_step_is_the_papers_equations(variant):
-    compare_with_the_equations(tiny_config(**VARIANTS[variant]), "cpu", torch.float64, 1e-6)
-
-
-@pytest.mark.parametrize("variant", ["default", "as printed"])
-def test_a_whole_step_in_float32_and_on_triton(variant, kernel_device):
-    compare_with_the_equations(tiny_config(**VARIANTS[variant]), kernel_device, torch.float32, 2e-3)
-
-
-def test_a_whole_step_with_winograd(monkeypatch):
-    monkeypatch.setattr("mid_fast.ops.winograd._LEAST_CHANNELS", 8)
-    compare_with_the_equations(tiny_config(n_d=1), "cpu", torch.float32, 2e-3)
-
-
-def twenty_steps(config, device):
-    stepper, losses = noise_stepper(config, device, classes=6), []
-    for number in range(20):
-        stepper.step(number)
-        losses.append(stepper.totals[:2].sum().item())
-        stepper.totals.zero_()
-    running = [tensor.flatten() for name, tensor in stepper.tensors().items() if "running" in name]
-    return torch.tensor(losses), torch.cat(running)
-
-
-def test_twenty_fused_steps_track_the_reference(device, monkeypatch):
-    """On a GPU, graphed Triton. On a CPU, the fused network on its ops' plain versions: the interpreter is too slow."""
-    config = tiny_config(backbone="resnet50", lr=0.002, kernels="library", graph=False)
+    config = tiny_config(backbone="resnet50", lr=0.002)
     with exact_float32(device):
-        expected = twenty_steps(config, device)
-        for module in "backbone", "agent":
-            monkeypatch.setattr(f"mid_fast.model.{module}.uses_triton", lambda device: True)
-        actual = twenty_steps(
-            replace(config, kernels="custom", graph=True) if device.type == "cuda" else config, device
-        )
+        expected = twenty_steps(replace(config, graph=False), library_route())
+        actual = twenty_steps(config, Route(Fused, Tuner("custom" if device.type == "cuda" else "library")))
     torch.testing.assert_close(actual[0], expected[0], rtol=5e-3, atol=0)
     assert relative_error(actual[1], expected[1]) < 5e-3
 
@@ -104,10 +53,10 @@ class NoReading(TorchDispatchMode):
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_a_step_reads_nothing_back(precision, device, monkeypatch):
-    config = tiny_config(precision=precision, hold_actor=True, reward_margin=True, average=0.9, graph=False)
-    stepper = noise_stepper(config, device, classes=6)
-    for module in "backbone", "agent":
-        monkeypatch.setattr(f"mid_fast.model.{module}.uses_triton", lambda device: True)
+    config = tiny_config(backbone="resnet50", precision=precision, hold_actor=True, reward_margin=True, average=0.9)
+    stepper = noise_stepper(config, device, 6, Route(Fused, Tuner("auto")))
+    stepper.step(0)  # a GPU chooses its kernels
+    stepper.route.tuner.frozen = True
     for method in "tolist", "numpy", "cpu":
         monkeypatch.setattr(torch.Tensor, method, None)
     if device.type == "cuda":
@@ -126,19 +75,20 @@ def test_capture_leaves_the_state_and_replays_advance():
     config = tiny_config(precision="bfloat16", lr=1e-9, actor_lr=0, critic_lr=0)
     stepper = noise_stepper(config, "cuda", classes=6)
     fresh = noise_stepper(config, "cpu", classes=6).tensors()
-    assert all(torch.equal(tensor.cpu(), fresh[name]) for name, tensor in stepper.tensors().items())
     seen = []
-    for number in 0, 1, 0:
-        stepper.totals.zero_()
-        stepper.step(number)
-        seen.append(stepper.totals.clone())
+    with stepper.prepared():
+        assert all(torch.equal(tensor.cpu(), fresh[name]) for name, tensor in stepper.tensors().items())
+        for number in 0, 1, 0:
+            stepper.totals.zero_()
+            stepper.step(number)
+            seen.append(stepper.totals.clone())
     assert relative_error(seen[1], seen[0]) > 10 * relative_error(seen[2], seen[0])
 
 
 def test_mixed_images_leave_shared_running_statistics_alone():
     backbone = Network(tiny_config(n_d=1), 2).backbone
     before = copy.deepcopy(backbone.state_dict())
-    backbone.early(torch.randn(4, 3, 32, 16), MIXED)
+    backbone.early(torch.randn(4, 3, 32, 16), MIXED, Eager())
     changed = [name for name, tensor in backbone.state_dict().items() if not torch.equal(tensor, before[name])]
     assert changed == ["blocks.0.unit.running"]
     assert torch.equal(backbone.blocks[0].unit.running[:2], before[changed[0]][:2])
@@ -176,7 +126,8 @@ def test_at_full_rank_the_network_is_the_plain_resnet(backbone, tmp_path):
     for n_d in range(6):
         decomposed = Network(replace(config, n_d=n_d), 2).backbone.eval()
         load_pretrained(decomposed, config)
-        assert relative_error(decomposed.late(decomposed.early(x, ALL), ALL), plain_resnet(state, x, config)) < 1e-5
+        maps = decomposed.late(decomposed.early(x, ALL, Eager()), ALL, Eager())
+        assert relative_error(maps, plain_resnet(state, x, config)) < 1e-5
     with pytest.raises(UserError, match=r"weights.*conv1"):
         load_pretrained(Network(replace(config, channels=8), 2).backbone, config)
 
@@ -189,7 +140,7 @@ def test_the_agent_finds_the_best_ratio_of_a_toy_task():
     for _ in range(900):
         kind = torch.randint(2, (64, 1))
         best = torch.tensor([[0.2, 0.7], [0.8, 0.3]])[kind[:, 0]]
-        state = kind[..., None, None] + 0.1 * torch.randn(64, 4, 2, 2)
+        state = agent.state(kind.repeat(2, 1)[..., None, None] + 0.1 * torch.randn(128, 2, 2, 2), Eager())
         logits = agent.logits(state)
         action = (logits.detach() + torch.randn(64, 2)).sigmoid()
         adam.zero_grad()

@@ -6,8 +6,12 @@ import torch.nn.functional as F
 from tests.test_ranking import reward_by_the_equations
 
 
+def advance(w, name, row, batch):
+    w.setdefault("next", {}).setdefault(name, w[name].clone())[row] = 0.9 * w[name][row] + 0.1 * batch.detach()
+
+
 def conv_norm(w, name, runs, stride=1):
-    """`runs` maps a modality's number to its images."""
+    """`runs` maps a modality's number to its images. The running statistics' next rows go into w["next"]."""
     out = {}
     for m, x in runs.items():
         if f"{name}.conv.bases" in w:
@@ -21,6 +25,8 @@ def conv_norm(w, name, runs, stride=1):
     for m, y in out.items():
         batch = y if len(affine) == 3 else together
         variance, mean = torch.var_mean(batch, (0, 2, 3), correction=0, keepdim=True)
+        if len(affine) == 3 or list(runs) != [2]:
+            advance(w, f"{name}.running", m % len(affine), torch.stack([mean.flatten(), batch.var((0, 2, 3))]))
         gamma, beta = affine[m % len(affine), :, :, None, None]
         out[m] = (y - mean) / (variance + 1e-5).sqrt() * gamma + beta
     return out
@@ -39,15 +45,27 @@ def block(w, index, runs, stride):
     return relu({m: y[m] + shortcut[m] for m in runs})
 
 
-def early(w, runs):
+def layers(w, config, numbers, runs):
+    """Those of layer1 to layer4 that the network has."""
+    for number, count in enumerate(config.blocks, 1):
+        for index in range(count * (number in numbers)):
+            stride = 2 if number in (2, 3) and index == 0 else 1
+            runs = block(w, 1 + sum(config.blocks[: number - 1]) + index, runs, stride)
+    return runs
+
+
+def early(w, config, runs):
     runs = relu(conv_norm(w, "network.backbone.blocks.0.unit", runs, 2))
-    return block(w, 2, block(w, 1, {m: F.max_pool2d(x, 3, 2, 1) for m, x in runs.items()}, 1), 2)
+    return layers(w, config, (1, 2), {m: F.max_pool2d(x, 3, 2, 1) for m, x in runs.items()})
 
 
 def head(w, maps, stripes):
-    parts = [*maps.chunk(stripes, 2), maps]
+    height = maps.shape[2]
+    parts = [*(maps[:, :, s * height // stripes : -(-(s + 1) * height // stripes)] for s in range(stripes)), maps]
     pooled = [(part.clamp(min=1e-6) ** 3).mean((2, 3)) ** (1 / 3) for part in parts]
     f = torch.cat([vector @ weight for vector, weight in zip(pooled, w["network.head.projection"], strict=True)], 1)
+    advance(w, "network.head.norm.running_mean", ..., f.mean(0))
+    advance(w, "network.head.norm.running_var", ..., f.var(0))
     f = (f - f.mean(0)) / (f.var(0, correction=0) + 1e-5).sqrt()
     return (f * w["network.head.norm.weight"] + w["network.head.norm.bias"]).chunk(len(parts), 1)
 
@@ -79,9 +97,9 @@ def triplet_loss(first, second, config):
 
 
 def step_losses(w, config, images, labels, chance):
-    """The identity, triplet, actor and critic losses, for a network of one block a layer."""
+    """The identity, triplet, actor and critic losses."""
     rgb, ir = images.chunk(2)
-    runs, ratios = early(w, {0: rgb, 1: ir}), chance
+    runs, ratios = early(w, config, {0: rgb, 1: ir}), chance
     if config.mixup == "agent":
         state = torch.cat([runs[0], runs[1]], 1).detach()
         logits = branch(w, "actor", state)
@@ -92,9 +110,8 @@ def step_losses(w, config, images, labels, chance):
             rows = slice(g * config.height // config.regions, (g + 1) * config.height // config.regions)
             m = ratios[:, g, None, None, None]
             mix[:, :, rows] = m * rgb[:, :, rows] + (1 - m) * ir[:, :, rows]
-        runs |= early(w, {2: mix})
-    for index, stride in list(zip((3, 4), (2, 1), strict=True))[: len(config.blocks) - 2]:
-        runs = block(w, index, runs, stride)
+        runs |= early(w, config, {2: mix})
+    runs = layers(w, config, (3, 4), runs)
     parts = head(w, torch.cat(list(runs.values())), config.stripes)
 
     identity = triplet = 0

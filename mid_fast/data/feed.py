@@ -4,6 +4,8 @@ A step's draws depend on the seed, the rank and the step's number alone. So ther
 replayed CUDA graph sees new numbers each time.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -61,8 +63,8 @@ class Feed:
             source = torch.from_numpy(array)
             self.batch[name].copy_(source.pin_memory() if self.device.type == "cuda" else source, non_blocking=True)
 
-    def inputs(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    def inputs(self, dtype: torch.dtype, augment: Callable[..., Tensor] = ops.augment) -> tuple[Tensor, Tensor, Tensor]:
         """The loaded step's images (visible, then infrared), labels and mixup draws."""
         batch = self.batch
-        images = ops.augment(batch["pixels"], batch["rows"], batch["geometry"], batch["colour"], self._norm, dtype)
+        images = augment(batch["pixels"], batch["rows"], batch["geometry"], batch["colour"], self._norm, dtype)
         return images, batch["labels"], batch["chance"]

@@ -1,169 +1,131 @@
-"""Launchers for `gemm.py`. Each lists its tilings; the tuner times them, and the first serves untuned."""
+"""A convolution's output and input gradient, as implicit products with batch norm's sums in their epilogues.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+One launch serves all groups, each tile reading its own group's filters and tables. An operand with one group is
+shared: `group % 1` is 0.
+"""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels import gemm
-from mid_fast.kernels.launching import dense, group_count, new_maps, present
-from mid_fast.kernels.norm import new_mask
-from mid_fast.kernels.statistics import finish_gradient_tables, finish_table, new_partials
-
-_ALL_REGISTERS = 255  # left to itself, ptxas spills a few of a gradient kernel's values to stay at 128
-
-
-class Tile(NamedTuple):
-    m: int
-    n: int
-    k: int
-    warps: int
-    stages: int
-    programs: int = 0  # the filter gradient splits its sum until it has about this many
+from mid_fast.kernels.bundles import Bypass, Gate, Gated, Normed, Window
+from mid_fast.kernels.launching import dense, group_count, launch, new_maps, pixel_count
+from mid_fast.kernels.products import (
+    ConvShape,
+    jit_product,
+    pointwise_product,
+    program_tile,
+    transposed_window_product,
+    window_product,
+)
+from mid_fast.kernels.statistics import finish_gate, finish_table, new_gate_partials, new_partials
+from mid_fast.kernels.tiles import Rows, channels, load_tile, store_gated, store_moments, store_tile, tile_rows
+from mid_fast.kernels.tiling import Tiling, fit, tilings
 
 
-def _tilings(*tiles: Tile) -> Callable[[Any], Any]:
-    def attach(launcher: Any) -> Any:
-        launcher.tiles = tiles
-        return launcher
-
-    return attach
-
-
-def _constants(x: Tensor, filters: Tensor, stride: int, padding: int, tile: Tile, m: int, n: int) -> dict[str, Any]:
-    """The compile-time constants for a product with `m` rows and `n` columns."""
-    _, cout, size, _, cin = filters.shape
-    height, width = (1, 1) if (size, stride, padding) == (1, 1, 0) else x.shape[2:]  # a plain product of pixels
-    oh, ow = ((extent + 2 * padding - size) // stride + 1 for extent in (height, width))
-    largest = max(x.numel(), x.numel() // (height * width * cin) * oh * ow * cout)
-    # Float32 has twice the bytes, and channels that do not fill a block are gathered one by one with an address
-    # each. Both need smaller tiles to stay in the registers.
-    shrink = 2 if x.dtype == torch.float32 or cin % 16 or cout % 16 else 1
-    exact = x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32"  # type: ignore[attr-defined]
-
-    def fitted(block: int, extent: int) -> int:
-        return max(min(block, triton.next_power_of_2(extent)), 16)
-
-    block_m, block_n = fitted(tile.m, m), fitted(tile.n if shrink == 1 else 64, n)
-    return {
-        **{"H": height, "W": width, "CIN": cin, "OH": oh, "OW": ow, "COUT": cout},
-        **{"S": size, "STRIDE": stride, "PAD": padding},
-        **{"BM": block_m, "BN": block_n, "BK": max(tile.k // shrink, 16)},
-        "PRECISION": "tf32x3" if exact else "tf32",
-        "INDEX": tl.int64 if largest >= 1 << 30 else tl.int32,
-        "num_warps": tile.warps if block_m * block_n > 64 * 64 else 4,
-        "num_stages": tile.stages,
-    }
+@jit_product
+def conv_forward_kernel(
+    x: tl.tensor, filters: tl.tensor, y: tl.tensor, partials: tl.tensor, pixels: tl.int32, filter_groups: tl.int32,
+    part_size: tl.int64, shape: tl.constexpr, blocks: tl.constexpr,
+) -> None:  # fmt: skip
+    """y = x ∗ filters, and each tile's mean and squared deviations."""
+    tile, start = program_tile(shape.COUT, blocks)
+    rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
+    filters += rows.group % filter_groups * (shape.COUT * shape.S * shape.S * shape.CIN * shape.STACK)
+    if shape.POINTWISE:
+        total = tl.zeros((blocks.M, blocks.N), tl.float32)
+        total = pointwise_product(total, x, filters, rows, n, shape.CIN, shape.COUT, True, blocks)
+    else:
+        total = window_product(x, filters, rows, n, part_size, shape, blocks)
+    value = total.to(y.dtype.element_ty)
+    store_tile(y, value, rows, n, shape.COUT)
+    if partials is not None:
+        store_moments(partials, value.to(tl.float32), rows, n, shape.COUT)
 
 
-@_tilings(Tile(128, 128, 32, 8, 3), Tile(128, 64, 64, 8, 3), Tile(128, 64, 32, 4, 4))
-def conv_forward(
-    x: Tensor,
-    table: Tensor | None,
-    residual: Tensor | None,
-    residual_table: Tensor | None,
-    filters: Tensor,
-    affine: Tensor | None,
-    stride: int,
-    padding: int,
-    *,
-    tile: Tile,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    _, cout, size, _, _ = filters.shape
-    if residual is not None and (size, stride, padding) != (1, 1, 0):
-        raise ValueError("conv_forward: a residual needs a 1×1 filter of stride 1")
-    y = new_maps(x, (len(x), cout, *((extent + 2 * padding - size) // stride + 1 for extent in x.shape[2:])))
-    rows, groups = y.numel() // cout, max(map(group_count, (filters, table, affine)))
-    run, constants = rows // groups, _constants(x, filters, stride, padding, tile, tile.m, cout)
-    tiles = groups * triton.cdiv(run, constants["BM"])
+@tilings(Tiling(128, 128, 64, 8, 3), Tiling(128, 128, 64, 4, 3))
+def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Window, *, tiling: Tiling) -> Normed:
+    shape, groups = ConvShape.of(x, filters.shape[1], window), group_count(filters, affine)
+    y = new_maps(x, (len(x) // window.stack, shape.COUT, *window.output_size(*x.shape[2:])))
+    span = shape.CIN * (window.size if (window.padding, window.stack) == (0, 1) else 1)
+    options = fit(tiling, (tiling.m, shape.COUT, span), x, y, filters)
+    blocks, pixels = options["blocks"], pixel_count(y) // groups
+    tiles = groups * triton.cdiv(pixels, blocks.M)
 
-    partials = None if affine is None else new_partials(x, tiles, cout)
-    joined, mask = (None, None) if residual is None else (new_maps(x, x.shape), new_mask(x))
-    gemm.forward_kernel[(tiles * triton.cdiv(cout, constants["BN"]),)](
-        *dense(x, table, residual, residual_table, filters),
-        *(y, partials, joined, mask, run),
-        filter_groups=len(filters),
-        x_groups=group_count(table),
-        **constants,
+    partials = None if affine is None else new_partials(y, tiles)
+    args = dense(x), dense(filters), y, partials, pixels, len(filters), x.numel() // window.stack
+    launch(conv_forward_kernel, (tiles * triton.cdiv(shape.COUT, blocks.N),), *args, shape=shape, **options)
+    return Normed(
+        y, None if affine is None or partials is None else finish_table(partials, y, affine, groups, blocks.M)
     )
-    y_table = None
-    if partials is not None and affine is not None:
-        y_table = finish_table(partials, affine.contiguous(), rows, run, constants["BM"])
-    return y, present(y_table, x), present(joined, x), present(mask, x)
 
 
-@_tilings(Tile(128, 64, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(64, 128, 64, 8, 3))
+@triton.jit
+def load_bypass(bypass: tl.tensor, rows: Rows, n: tl.tensor, STRIDE: tl.constexpr, shape: tl.constexpr) -> tl.tensor:
+    """The shortcut's gradient at the input's pixels `rows`: 0 at those that its stride skipped."""
+    if STRIDE > 1:
+        H: tl.constexpr = (shape.H + STRIDE - 1) // STRIDE
+        W: tl.constexpr = (shape.W + STRIDE - 1) // STRIDE
+        y, x = rows.index // shape.W % shape.H, rows.index % shape.W
+        index = (rows.index // (shape.H * shape.W) * H + y // STRIDE) * W + x // STRIDE
+        rows = Rows(rows.tile, rows.group, index, rows.live & (y % STRIDE == 0) & (x % STRIDE == 0), rows.count)
+    return load_tile(bypass, rows, n, shape.CIN)
+
+
+@jit_product
+def conv_input_grad_kernel(
+    grad: tl.tensor, filters: tl.tensor, bypass: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tensor,
+    pixels: tl.int32, filter_groups: tl.int32, norm_groups: tl.int32,
+    BYPASS_STRIDE: tl.constexpr, shape: tl.constexpr, blocks: tl.constexpr,
+) -> None:  # fmt: skip
+    """`store_gated` of grad ∗ᵀ filters + bypass.
+
+    Pixels at the same place in their cell of stride × stride meet the same taps. Tiling each such phase by itself
+    spends no product on the taps that a strided convolution skips.
+    """
+    STRIDE: tl.constexpr = shape.STRIDE
+    tile, start = program_tile(shape.CIN, blocks)
+    rows, n = tile_rows(tile // (STRIDE * STRIDE), pixels, blocks.M), channels(start, blocks.N)
+    filters += rows.group % filter_groups * (shape.COUT * shape.S * shape.S * shape.CIN)
+    if shape.POINTWISE:
+        total = tl.zeros((blocks.M, blocks.N), tl.float32)
+        total = pointwise_product(total, grad, filters, rows, n, shape.COUT, shape.CIN, False, blocks)
+    else:
+        phase_y, phase_x = (tile // STRIDE % STRIDE).to(tl.int32), (tile % STRIDE).to(tl.int32)
+        total = transposed_window_product(grad, filters, rows, n, phase_y, phase_x, shape, blocks)
+        if STRIDE > 1:
+            PH: tl.constexpr = (shape.H + STRIDE - 1) // STRIDE
+            PW: tl.constexpr = (shape.W + STRIDE - 1) // STRIDE
+            y, x = rows.index // PW % PH * STRIDE + phase_y, rows.index % PW * STRIDE + phase_x
+            index = (rows.index // (PH * PW) * shape.H + y) * shape.W + x
+            rows = Rows(tile, rows.group, index, rows.live & (y < shape.H) & (x < shape.W), rows.count)
+            if shape.H % STRIDE + shape.W % STRIDE > 0:  # the last cells overhang the map
+                total = tl.where(rows.live, total, 0.0)
+    if bypass is not None:
+        total += load_bypass(bypass, rows, n, BYPASS_STRIDE, shape)
+    store_gated(out, partials, total, gate, rows.group % norm_groups, rows, start, shape.CIN)
+
+
+@tilings(Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 8, 3))
 def conv_input_grad(
-    grad: Tensor,
-    y: Tensor | None,
-    y_table: Tensor | None,
-    y_gradient_table: Tensor | None,
-    filters: Tensor,
-    extra: Tensor | None,
-    x: Tensor,
-    table: Tensor | None,
-    mask: Tensor | None,
-    residual: Tensor | None,
-    residual_table: Tensor | None,
-    stride: int,
-    padding: int,
-    *,
-    tile: Tile,
-) -> tuple[Tensor, Tensor, Tensor]:
-    images, cin, height, width = x.shape
-    table, residual_table = dense(table, residual_table)
-    groups = max(map(group_count, (filters, table, y_table)))
-    run = images // groups * triton.cdiv(height, stride) * triton.cdiv(width, stride)
-    constants = _constants(x, filters, stride, padding, tile, tile.m, cin)
-    tiles = groups * triton.cdiv(run, constants["BM"]) * stride**2
+    grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate, *, tiling: Tiling
+) -> Gated:
+    out, gate = new_maps(grad, (len(grad), filters.shape[4], *size)), dense(gate)
+    shape, groups = ConvShape.of(out, filters.shape[1], window, bypass.stride > 1), group_count(filters, gate.table)
+    options = fit(tiling, (tiling.m, shape.CIN, shape.COUT), grad, out, filters)
+    blocks, cells = options["blocks"], pixel_count(out[:, :, :: window.stride, :: window.stride]) // groups
+    tiles = groups * triton.cdiv(cells, blocks.M) * window.stride**2
 
-    out, partials = new_maps(x, x.shape), None if table is None else new_partials(x, tiles, cin, residual_table)
-    gemm.input_grad_kernel[(tiles * triton.cdiv(cin, constants["BN"]),)](
-        *dense(grad, y, y_table, y_gradient_table, filters, extra, None if table is None else x, table, mask),
-        *(*dense(residual), residual_table, out, partials, run),
-        filter_groups=len(filters),
-        x_groups=group_count(table),
-        y_groups=group_count(y_table),
-        maxnreg=_ALL_REGISTERS,
-        **constants,
+    partials = new_gate_partials(gate, tiles)
+    args = dense(grad), dense(filters), dense(bypass.grad), gate, out, partials, cells, len(filters)
+    grid = (tiles * triton.cdiv(shape.CIN, blocks.N),)
+    launch(
+        conv_input_grad_kernel,
+        grid,
+        *args,
+        group_count(gate.table),
+        BYPASS_STRIDE=bypass.stride,
+        shape=shape,
+        **options,
     )
-    if table is None or partials is None:
-        return out, present(None, x), present(None, x)
-    return out, *finish_gradient_tables(partials, x.numel() // cin, table, residual_table)
-
-
-@_tilings(Tile(128, 64, 32, 8, 4, 132), Tile(128, 128, 32, 8, 4, 132), Tile(64, 64, 32, 4, 4, 528))
-def conv_filter_grad(
-    grad: Tensor,
-    y: Tensor | None,
-    y_table: Tensor | None,
-    y_gradient_table: Tensor | None,
-    filters: Tensor,
-    x: Tensor,
-    table: Tensor | None,
-    stride: int,
-    padding: int,
-    *,
-    tile: Tile,
-) -> Tensor:
-    cout, taps = filters.shape[1], filters[0, 0].numel()
-    groups = max(map(group_count, (filters, table, y_table)))
-    run, constants = grad.numel() // (cout * groups), _constants(x, filters, stride, padding, tile, cout, taps)
-    tiles = triton.cdiv(cout, constants["BM"]) * triton.cdiv(taps, constants["BN"])
-    # The sum over pixels is split to fill the card, and its parts are added in order: atomics would not repeat.
-    share = constants["BK"] * max(triton.cdiv(run, constants["BK"] * max(tile.programs // (tiles * groups), 1)), 4)
-    parts = triton.cdiv(run, share)
-
-    out = x.new_empty((len(filters), groups * parts // len(filters), *filters.shape[1:]), dtype=torch.float32)
-    gemm.filter_grad_kernel[(tiles, parts, groups)](
-        *dense(grad, y, y_table, y_gradient_table, x, table),
-        *(out, run, share),
-        x_groups=group_count(table),
-        y_groups=group_count(y_table),
-        maxnreg=_ALL_REGISTERS,
-        **constants,
-    )
-    return out.view(filters.shape) if out.shape[1] == 1 else out.sum(1)
+    return finish_gate(out, partials, gate)

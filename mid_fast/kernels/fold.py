@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mid_fast.kernels.launching import launch
+
 _PAIRS, _BASES = 64, 16  # a program's share of the (output, input) channel pairs, and of the bases
 
 
@@ -24,7 +26,7 @@ def _offsets(
 
 
 @triton.jit
-def _fold_kernel(
+def fold_filters_kernel(
     bases: tl.tensor, coeff: tl.tensor, filters: tl.tensor, K: tl.constexpr, T: tl.constexpr, CIN: tl.constexpr,
     COUT: tl.constexpr, BT: tl.constexpr, BP: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -37,7 +39,7 @@ def _fold_kernel(
 
 
 @triton.jit
-def _fold_grad_kernel(
+def fold_filters_grad_kernel(
     grad: tl.tensor, bases: tl.tensor, coeff: tl.tensor, partials: tl.tensor, d_coeff: tl.tensor, M: tl.constexpr,
     K: tl.constexpr, T: tl.constexpr, CIN: tl.constexpr, COUT: tl.constexpr,
     BT: tl.constexpr, BP: tl.constexpr, BK: tl.constexpr,
@@ -62,7 +64,7 @@ def _plan(bases: Tensor, coeff: Tensor) -> tuple[int, dict[str, int]]:
 def fold_filters(bases: Tensor, coeff: Tensor) -> Tensor:
     blocks, constants = _plan(bases, coeff)
     filters = bases.new_empty((len(bases), coeff.shape[2], *bases.shape[2:], coeff.shape[1]), dtype=torch.float32)
-    _fold_kernel[(blocks, len(bases))](bases.contiguous(), coeff.contiguous(), filters, **constants)
+    launch(fold_filters_kernel, (blocks, len(bases)), bases.contiguous(), coeff.contiguous(), filters, **constants)
     return filters
 
 
@@ -70,5 +72,5 @@ def fold_filters_grad(grad: Tensor, bases: Tensor, coeff: Tensor) -> tuple[Tenso
     blocks, constants = _plan(bases, coeff)
     partials, d_coeff = grad.new_empty(blocks, *bases.shape), coeff.new_empty(coeff.shape)
     args = grad.contiguous(), bases.contiguous(), coeff.contiguous(), partials, d_coeff
-    _fold_grad_kernel[(blocks, triton.cdiv(len(coeff), _BASES))](*args, M=len(bases), **constants)
+    launch(fold_filters_grad_kernel, (blocks, triton.cdiv(len(coeff), _BASES)), *args, M=len(bases), **constants)
     return partials.sum(0).to(bases.dtype), d_coeff

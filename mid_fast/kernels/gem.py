@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels.launching import dense, new_maps
+from mid_fast.kernels.launching import dense, launch, new_maps
 
 _CHANNELS = 128
 
@@ -38,7 +38,7 @@ def _parts(C: tl.constexpr, STRIPES: tl.constexpr, BP: tl.constexpr, BC: tl.cons
 
 
 @triton.jit
-def _gem_kernel(
+def gem_forward_kernel(
     x: tl.tensor, out: tl.tensor, p: tl.float32, floor: tl.float32, H: tl.constexpr, W: tl.constexpr, C: tl.constexpr,
     STRIPES: tl.constexpr, BW: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -52,7 +52,7 @@ def _gem_kernel(
 
 
 @triton.jit
-def _gem_grad_kernel(
+def gem_grad_kernel(
     x: tl.tensor, out: tl.tensor, grad: tl.tensor, d_x: tl.tensor, p: tl.float32, floor: tl.float32,
     H: tl.constexpr, W: tl.constexpr, C: tl.constexpr, STRIPES: tl.constexpr,
     BW: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
@@ -70,16 +70,16 @@ def _launch(kernel: Any, x: Tensor, stripes: int, *args: Any) -> None:
     images, channels, height, width = x.shape
     blocks = {"BW": triton.next_power_of_2(width), "BP": triton.next_power_of_2(stripes + 1), "BC": _CHANNELS}
     grid = images, triton.cdiv(channels, _CHANNELS)
-    kernel[grid](*dense(x), *args, H=height, W=width, C=channels, STRIPES=stripes, **blocks)
+    launch(kernel, grid, dense(x), *args, H=height, W=width, C=channels, STRIPES=stripes, **blocks)
 
 
 def gem_forward(x: Tensor, stripes: int, p: float, floor: float) -> Tensor:
     out = x.new_empty((len(x), stripes + 1, x.shape[1]), dtype=torch.float32)
-    _launch(_gem_kernel, x, stripes, out, p, floor)
+    _launch(gem_forward_kernel, x, stripes, out, p, floor)
     return out
 
 
 def gem_grad(x: Tensor, out: Tensor, grad: Tensor, p: float, floor: float) -> Tensor:
     d_x = new_maps(x, x.shape)
-    _launch(_gem_grad_kernel, x, out.shape[1] - 1, *dense(out, grad), d_x, p, floor)
+    _launch(gem_grad_kernel, x, out.shape[1] - 1, dense(out), dense(grad), d_x, p, floor)
     return d_x

@@ -1,15 +1,15 @@
-"""Gather + augment + normalise, and the row-wise blend of two batches."""
+"""Gather + augment + normalise, the row-wise blend of two batches, and the stem's input."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels.launching import dense, new_maps
+from mid_fast.kernels.launching import dense, launch, new_maps
 
 
 @triton.jit
-def _augment_kernel(
+def augment_images_kernel(
     pixels: tl.tensor, rows: tl.tensor, geometry: tl.tensor, colour: tl.tensor, norm: tl.tensor, out: tl.tensor,
     H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -36,7 +36,7 @@ def _augment_kernel(
 
 
 @triton.jit
-def _mix_kernel(
+def mix_regions_kernel(
     pairs: tl.tensor, ratios: tl.tensor, out: tl.tensor,
     H: tl.constexpr, ROW: tl.constexpr, REGIONS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -48,6 +48,19 @@ def _mix_kernel(
     tl.store(out + image * (H * ROW) + index, (ratio * first + (1 - ratio) * second).to(out.dtype.element_ty), live)
 
 
+@triton.jit
+def space_to_depth_kernel(
+    images: tl.tensor, out: tl.tensor, H: tl.constexpr, W: tl.constexpr, OH: tl.constexpr, OW: tl.constexpr,
+    PAD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """out[y, x, (i, j, c)] = images[2y + i − PAD, 2x + j − PAD, c], and 0 outside them and for c = 3."""
+    image, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y, x = index // (16 * OW) * 2 + index // 8 % 2 - PAD, index // 16 % OW * 2 + index // 4 % 2 - PAD
+    inside = (y >= 0) & (y < H) & (x >= 0) & (x < W) & (index % 4 < 3)
+    value = tl.load(images + image * (H * W * 3) + ((y * W + x) * 3 + index % 4), inside, 0.0)
+    tl.store(out + image * (OH * OW * 16) + index, value, index < OH * OW * 16)
+
+
 def _grid(out: Tensor) -> tuple[int, int]:
     return len(out), triton.cdiv(out[0].numel(), 1024)
 
@@ -57,8 +70,8 @@ def augment_images(
 ) -> Tensor:
     _, height, width, _ = pixels.shape
     out = new_maps(pixels, (len(rows), 3, height, width), dtype)
-    args = pixels.contiguous(), *dense(rows, geometry, colour, norm), out
-    _augment_kernel[_grid(out)](*args, H=height, W=width, BLOCK=1024)
+    args = pixels.contiguous(), *map(dense, (rows, geometry, colour, norm)), out
+    launch(augment_images_kernel, _grid(out), *args, H=height, W=width, BLOCK=1024)
     return out
 
 
@@ -66,5 +79,14 @@ def mix_regions(pairs: Tensor, ratios: Tensor) -> Tensor:
     _, channels, height, width = pairs.shape
     out = new_maps(pairs, (len(ratios), channels, height, width))
     constants = {"H": height, "ROW": width * channels, "REGIONS": ratios.shape[1], "BLOCK": 1024}
-    _mix_kernel[_grid(out)](*dense(pairs, ratios), out, **constants)
+    launch(mix_regions_kernel, _grid(out), dense(pairs), dense(ratios), out, **constants)
+    return out
+
+
+def space_to_depth(images: Tensor, padding: int) -> Tensor:
+    height, width = images.shape[2:]
+    down, across = (triton.cdiv(extent, 2) + padding for extent in (height, width))
+    out = new_maps(images, (len(images), 16, down, across))
+    constants = {"H": height, "W": width, "OH": down, "OW": across, "PAD": padding, "BLOCK": 1024}
+    launch(space_to_depth_kernel, _grid(out), dense(images), out, **constants)
     return out

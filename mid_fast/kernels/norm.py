@@ -1,134 +1,171 @@
-"""Batch norm + residual + ReLU as passes of their own, for where no convolution takes them in."""
+"""Batch norm, residual and ReLU as passes of their own."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels.launching import dense, new_maps, present
-from mid_fast.kernels.statistics import finish_gradient_tables, finish_table, new_partials
+from mid_fast.kernels.bundles import FLOOR_SAMPLES, Activation, Gate, Gated, Lowered, Normed
+from mid_fast.kernels.launching import dense, group_count, launch, new_maps, pixel_count
+from mid_fast.kernels.statistics import finish_gate, finish_table, new_gate_partials, new_partials
 from mid_fast.kernels.tiles import (
-    load_activation,
-    load_gradient,
-    plus,
-    run_tile,
+    Rows,
+    below,
+    channels,
+    load_raw_grad,
+    load_tile,
+    normalised,
+    relu,
     store_activation,
+    store_gated,
     store_moments,
-    store_relu_gradient,
+    store_tile,
+    tile_rows,
 )
 
-
-@triton.jit
-def map_tile(run: tl.tensor, C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr) -> tl.tuple:
-    """This program's table offset, rows, live rows, their count, first channel and channels."""
-    group, rows, live, count = run_tile(tl.program_id(0).to(tl.int64), run, BR)
-    start = tl.program_id(1) * BC
-    return group * 4 * C, rows, live, count, start, start + tl.arange(0, BC)[None, :]
+_HEIGHT = 128
+# One binary serves every batch, so that the pairs and the mixed images do not each compile their own.
+jit_pass = triton.jit(do_not_specialize=["pixels"])
 
 
 @triton.jit
-def _moments_kernel(
-    x: tl.tensor, partials: tl.tensor, run: tl.int32, C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr
+def pass_tile(pixels: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """This program's rows, its first channel and its channels."""
+    start = tl.program_id(1) * WIDTH
+    return tile_rows(tl.program_id(0).to(tl.int64), pixels, HEIGHT), start, channels(start, WIDTH)
+
+
+def tile_count(maps: Tensor, groups: int, height: int = _HEIGHT) -> int:
+    return groups * triton.cdiv(pixel_count(maps) // groups, height)
+
+
+def launch_pass(kernel: Any, over: Tensor, groups: int, *args: Any, height: int = _HEIGHT, **options: Any) -> None:
+    """Runs a `jit_pass` on each tile of the maps `over`."""
+    count = over.shape[1]
+    width = min(max(triton.next_power_of_2(count), 8), 64)
+    grid = tile_count(over, groups, height), triton.cdiv(count, width)
+    sizes = {"C": count, "HEIGHT": height, "WIDTH": width, "num_warps": 8}
+    launch(kernel, grid, *args, pixel_count(over) // groups, **sizes, **options)
+
+
+@jit_pass
+def norm_table_kernel(
+    x: tl.tensor, partials: tl.tensor, pixels: tl.int32, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
-    _, rows, live, count, start, c = map_tile(run, C, BR, BC)
-    store_moments(partials, tl.program_id(0), tl.load(x + rows * C + c, live & (c < C), 0.0), live, count, start, C)
-
-
-@triton.jit
-def _act_kernel(
-    x: tl.tensor, table: tl.tensor, residual: tl.tensor, residual_table: tl.tensor, out: tl.tensor, mask: tl.tensor,
-    run: tl.int32, C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
-) -> None:  # fmt: skip
-    at, rows, live, _, start, c = map_tile(run, C, BR, BC)
-    value = load_activation(x, table, residual, residual_table, at, rows * C + c, live & (c < C), c, C)
-    store_activation(out, mask, value, rows, live, start, C)
-
-
-@triton.jit
-def _act_grad_kernel(
-    grad: tl.tensor, extra: tl.tensor, x: tl.tensor, table: tl.tensor, mask: tl.tensor, residual: tl.tensor,
-    residual_table: tl.tensor, out: tl.tensor, partials: tl.tensor,
-    run: tl.int32, C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
-) -> None:  # fmt: skip
-    at, rows, live, _, start, c = map_tile(run, C, BR, BC)
-    g, slot = tl.load(grad + rows * C + c, live & (c < C), 0.0).to(tl.float32), tl.program_id(0)
-    g = plus(g, extra, rows, live, start, C)
-    store_relu_gradient(out, partials, slot, g, x, table, mask, residual, residual_table, at, rows, live, start, C)
-
-
-@triton.jit
-def _norm_grad_kernel(
-    grad: tl.tensor, x: tl.tensor, table: tl.tensor, gradient_table: tl.tensor, out: tl.tensor,
-    run: tl.int32, C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
-) -> None:  # fmt: skip
-    at, rows, live, _, _, c = map_tile(run, C, BR, BC)
-    offsets, inside = rows * C + c, live & (c < C)
-    tl.store(out + offsets, load_gradient(grad, table, x, gradient_table, at, offsets, inside, c, C), inside)
-
-
-class Pass(NamedTuple):
-    """One pass over a map of `groups` runs, in the tiles of `map_tile`."""
-
-    rows: int
-    channels: int
-    groups: int
-    tile_rows: int = 128
-
-    @classmethod
-    def over(cls, x: Tensor, groups: int, tile_rows: int = 128) -> "Pass":
-        return cls(x.numel() // x.shape[1], x.shape[1], groups, tile_rows)
-
-    @property
-    def run(self) -> int:
-        return self.rows // self.groups
-
-    @property
-    def tiles(self) -> int:
-        return self.groups * triton.cdiv(self.run, self.tile_rows)
-
-    def launch(self, kernel: Any, *args: Any, **constants: Any) -> None:
-        width = min(max(triton.next_power_of_2(self.channels), 8), 64)
-        grid = self.tiles, triton.cdiv(self.channels, width)
-        kernel[grid](*args, self.run, C=self.channels, BR=self.tile_rows, BC=width, num_warps=8, **constants)
-
-
-def new_mask(x: Tensor) -> Tensor:
-    return x.new_empty((x.numel() // x.shape[1], triton.cdiv(x.shape[1], 8)), dtype=torch.uint8)
+    """Each tile's mean and squared deviations."""
+    rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
+    store_moments(partials, load_tile(x, rows, c, C), rows, c, C)
 
 
 def norm_table(x: Tensor, affine: Tensor) -> Tensor:
-    x, affine = dense(x, affine)
-    over = Pass.over(x, len(affine))
-    partials = new_partials(x, over.tiles, over.channels)
-    over.launch(_moments_kernel, x, partials)
-    return finish_table(partials, affine, over.rows, over.run, over.tile_rows)
+    partials = new_partials(x, tile_count(x, len(affine)))
+    launch_pass(norm_table_kernel, x, len(affine), dense(x), partials)
+    return finish_table(partials, x, affine, len(affine), _HEIGHT)
 
 
-def norm_act(x: Tensor, table: Tensor, residual: Tensor | None, residual_table: Tensor | None) -> tuple[Tensor, Tensor]:
-    out, mask = new_maps(x, x.shape), None if residual is None else new_mask(x)
-    Pass.over(x, len(table)).launch(_act_kernel, *dense(x, table, residual, residual_table), out, mask)
-    return out, present(mask, x)
+@triton.jit
+def _load_normed(x: Normed, rows: Rows, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    value = load_tile(x.raw, rows, c, C)
+    if x.table is not None:
+        value = normalised(value, x.table, rows.group, c, C)
+    return value
 
 
-def norm_act_grad(
-    grad: Tensor,
-    extra: Tensor | None,
-    x: Tensor,
-    table: Tensor,
-    mask: Tensor | None,
-    residual: Tensor | None,
-    residual_table: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    table, residual_table = dense(table, residual_table)
-    over = Pass.over(x, len(table))
-    out, partials = new_maps(x, x.shape), new_partials(x, over.tiles, over.channels, residual_table)
-    over.launch(_act_grad_kernel, *dense(grad, extra, x, table, mask, residual, residual_table), out, partials)
-    return out, *finish_gradient_tables(partials, over.rows, table, residual_table)
+@jit_pass
+def norm_act_kernel(
+    x: Normed, shortcut: Normed, result: Activation, pixels: tl.int32,
+    C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """out = relu(norm(x) + shortcut)."""
+    rows, start, c = pass_tile(pixels, HEIGHT, WIDTH)
+    total = _load_normed(x, rows, c, C)
+    if shortcut.raw is not None:
+        total += _load_normed(shortcut, rows, c, C)
+    store_activation(result.out, result.mask, total, rows, start, C)
 
 
-def norm_input_grad(grad: Tensor, x: Tensor, table: Tensor, gradient_table: Tensor) -> Tensor:
-    out = new_maps(x, x.shape)
-    Pass.over(x, len(table)).launch(_norm_grad_kernel, *dense(grad, x, table, gradient_table), out)
+def new_activation(like: Tensor, count: int, masked: bool) -> Activation:
+    """For the pixels of `like`, with `count` channels."""
+    mask = like.new_empty((pixel_count(like), triton.cdiv(count, 8)), dtype=torch.uint8) if masked else None
+    return Activation(new_maps(like, (len(like), count, *like.shape[2:])), mask)
+
+
+def norm_act(x: Normed, shortcut: Normed | None) -> Activation:
+    result = new_activation(x.raw, x.raw.shape[1], shortcut is not None)
+    other = dense(shortcut) or Normed._make((None, None))  # Triton 3.6 cannot ask whether a whole bundle is None
+    launch_pass(norm_act_kernel, x.raw, group_count(x.table), dense(x), other, result)
+    return result
+
+
+@jit_pass
+def gate_grad_kernel(
+    grad: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tensor, pixels: tl.int32,
+    C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """`store_gated`, where no product's epilogue can do it."""
+    rows, start, c = pass_tile(pixels, HEIGHT, WIDTH)
+    store_gated(out, partials, load_tile(grad, rows, c, C), gate, rows.group, rows, start, C)
+
+
+def gate_grad(grad: Tensor, gate: Gate) -> Gated:
+    gate, groups = dense(gate), group_count(gate.table)
+    out, partials = new_maps(grad, grad.shape), new_gate_partials(gate, tile_count(grad, groups))
+    launch_pass(gate_grad_kernel, grad, groups, dense(grad), gate, out, partials)
+    return finish_gate(out, partials, gate)
+
+
+@jit_pass
+def norm_input_grad_kernel(
+    grad: tl.tensor, x: Normed, d_affine: tl.tensor, out: tl.tensor, pixels: tl.int32,
+    C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """`load_raw_grad`."""
+    rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
+    store_tile(out, load_raw_grad(load_tile(grad, rows, c, C), x, d_affine, pixels, rows, c, C), rows, c, C)
+
+
+def norm_input_grad(grad: Tensor, x: Normed, d_affine: Tensor) -> Tensor:
+    out = new_maps(grad, grad.shape)
+    launch_pass(norm_input_grad_kernel, grad, len(d_affine), dense(grad), dense(x), dense(d_affine), out)
     return out
+
+
+@triton.jit
+def _load_strided(
+    x: Normed, rows: Rows, c: tl.tensor, H: tl.constexpr, W: tl.constexpr, STRIDE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """`rows` number the pixels that the stride keeps."""
+    if STRIDE > 1:
+        OH: tl.constexpr = (H + STRIDE - 1) // STRIDE
+        OW: tl.constexpr = (W + STRIDE - 1) // STRIDE
+        index = (rows.index // (OH * OW) * H + rows.index // OW % OH * STRIDE) * W + rows.index % OW * STRIDE
+        rows = Rows(rows.tile, rows.group, index, rows.live, rows.count)
+    value = _load_normed(x, rows, c, C)
+    if x.table is not None:
+        value = relu(value)
+    return value
+
+
+@jit_pass
+def lower_kernel(
+    x: Normed, result: Lowered, pixels: tl.int32, H: tl.constexpr, W: tl.constexpr, STRIDE: tl.constexpr,
+    SAMPLES: tl.constexpr, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """out = x − floor. Every tile finds the same floor for itself, which costs less than another launch."""
+    rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
+    sample = tl.arange(0, SAMPLES)[:, None].to(tl.int64) * (pixels - 1) // (SAMPLES - 1)
+    sampled = Rows(rows.tile, rows.group, rows.group * pixels + sample, sample >= 0, rows.count)
+    floor = tl.min(_load_strided(x, sampled, c, H, W, STRIDE, C), 0, keep_dims=True)
+    store_tile(result.x, _load_strided(x, rows, c, H, W, STRIDE, C) - floor, rows, c, C)
+    if rows.tile % tl.cdiv(pixels, HEIGHT) == 0:
+        tl.store(result.floor + rows.group * C + c, floor, below(c, C))
+
+
+def lower(x: Normed, stride: int, groups: int) -> Lowered:
+    out = new_maps(x.raw, x.raw[:, :, ::stride, ::stride].shape)
+    result = Lowered(out, out.new_empty((groups, out.shape[1]), dtype=torch.float32))
+    height, width = x.raw.shape[2:] if stride > 1 else (1, 1)
+    launch_pass(lower_kernel, out, groups, dense(x), result, H=height, W=width, STRIDE=stride, SAMPLES=FLOOR_SAMPLES)
+    return result

@@ -1,71 +1,77 @@
-"""Norm + ReLU + the 3×3, stride-2 max pool, so that the largest map of the network is read once each way."""
+"""Norm, ReLU and the 3×3, stride-2 max pool, so that the network's largest map is read once each way."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels.launching import dense, new_maps
-from mid_fast.kernels.norm import Pass, map_tile
-from mid_fast.kernels.statistics import finish_gradient_tables, new_partials
-from mid_fast.kernels.tiles import load_activation, store_relu_gradient
+from mid_fast.kernels.bundles import Normed, Pooled
+from mid_fast.kernels.launching import dense, group_count, new_maps
+from mid_fast.kernels.norm import jit_pass, launch_pass, pass_tile
+from mid_fast.kernels.tiles import SCALE, below, load_raw_grad, normalised, relu, store_tile, table_row
+
+_HEIGHT = 32  # few pixels to a thread, since each has several loads in flight
 
 
-@triton.jit
-def _pool_kernel(
-    x: tl.tensor, table: tl.tensor, out: tl.tensor, winner: tl.tensor, run: tl.int32,
-    H: tl.constexpr, W: tl.constexpr, OH: tl.constexpr, OW: tl.constexpr,
-    C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
+@jit_pass
+def norm_pool_kernel(
+    x: Normed, result: Pooled, pixels: tl.int32, H: tl.constexpr, W: tl.constexpr, OH: tl.constexpr, OW: tl.constexpr,
+    C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    at, rows, live, _, _, c = map_tile(run, C, BR, BC)
-    image, top, left = rows // (OH * OW), rows // OW % OH * 2 - 1, rows % OW * 2 - 1
-    best, tap_of_best = tl.full((BR, BC), -1.0, tl.float32), tl.zeros((BR, BC), tl.int32)
-    for tap in range(9):
+    """The norm is monotonic, so a window's winner is its first largest sign(scale) · x, and it alone is normalised."""
+    rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
+    top, left = rows.index // OW % OH * 2 - 1, rows.index % OW * 2 - 1
+    corner = x.raw + ((rows.index // (OH * OW) * H + top) * W + left) * C + c
+    scale = table_row(x.table, rows.group, SCALE, c, C)
+    sign = tl.where(scale < 0, -1.0, tl.where(scale > 0, 1.0, 0.0))
+    best, raw = tl.full((HEIGHT, WIDTH), -float("inf"), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+    winner = tl.full((HEIGHT, WIDTH), 4, tl.int32)
+    for tap in tl.static_range(9):
         y, across = top + tap // 3, left + tap % 3
-        inside = live & (y >= 0) & (y < H) & (across >= 0) & (across < W) & (c < C)
-        offsets = ((image * H + y) * W + across) * C + c
-        value = load_activation(x, table, None, None, at, offsets, inside, c, C).to(tl.float32)
-        better = inside & ((value > best) | (value != value))
-        best, tap_of_best = tl.where(better, value, best), tl.where(better, tap, tap_of_best)
-    tl.store(out + rows * C + c, best.to(out.dtype.element_ty), live & (c < C))
-    tl.store(winner + rows * C + c, tap_of_best.to(tl.uint8), live & (c < C))
+        inside = rows.live & (y >= 0) & (y < H) & (across >= 0) & (across < W) & below(c, C)
+        value = tl.load(corner + (tap // 3 * W + tap % 3) * C, inside, 0.0).to(tl.float32)
+        better = inside & (sign * value > best)
+        best, raw = tl.where(better, sign * value, best), tl.where(better, value, raw)
+        winner = tl.where(better, tap, winner)
+    store_tile(result.out, relu(normalised(raw, x.table, rows.group, c, C)), rows, c, C)
+    store_tile(result.raw, raw, rows, c, C)
+    store_tile(result.winner, winner, rows, c, C)
 
 
-@triton.jit
-def _pool_grad_kernel(
-    grad: tl.tensor, winner: tl.tensor, x: tl.tensor, table: tl.tensor, out: tl.tensor, partials: tl.tensor,
-    run: tl.int32, H: tl.constexpr, W: tl.constexpr, OH: tl.constexpr, OW: tl.constexpr,
-    C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
+@jit_pass
+def norm_pool_grad_kernel(
+    grad: tl.tensor, winner: tl.tensor, x: Normed, d_affine: tl.tensor, out: tl.tensor, pixels: tl.int32,
+    H: tl.constexpr, W: tl.constexpr, OH: tl.constexpr, OW: tl.constexpr,
+    C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    at, rows, live, _, start, c = map_tile(run, C, BR, BC)
-    image, y, across = rows // (H * W), rows // W % H, rows % W
-    total = tl.zeros((BR, BC), tl.float32)
-    for window in range(4):  # a pixel lies in at most two windows each way
+    """`load_raw_grad` of g = Σ grad, over the windows that the pixel won."""
+    rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
+    y, across = (rows.index // W % H).to(tl.int32), (rows.index % W).to(tl.int32)
+    corner = ((rows.index // (H * W) * OH + y // 2) * OW + across // 2) * C + c
+    g = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for window in tl.static_range(4):  # a pixel lies in at most two windows each way
         down, right = y // 2 + window // 2, across // 2 + window % 2
         tap_y, tap_x = y - 2 * down + 1, across - 2 * right + 1
-        inside = live & (tap_y >= 0) & (tap_x >= 0) & (down < OH) & (right < OW) & (c < C)
-        offsets = ((image * OH + down) * OW + right) * C + c
-        won = tl.load(winner + offsets, inside, 0).to(tl.int32) == (tap_y * 3 + tap_x).to(tl.int32)
-        total += tl.where(won, tl.load(grad + offsets, inside, 0.0).to(tl.float32), 0.0)
-    store_relu_gradient(out, partials, tl.program_id(0), total, x, table, None, None, None, at, rows, live, start, C)
+        inside = rows.live & (tap_y >= 0) & (tap_x >= 0) & (down < OH) & (right < OW) & below(c, C)
+        offsets = corner + (window // 2 * OW + window % 2) * C
+        won = tl.load(winner + offsets, inside, 0).to(tl.int32) == tap_y * 3 + tap_x
+        g += tl.where(won, tl.load(grad + offsets, inside, 0.0).to(tl.float32), 0.0)
+    store_tile(out, load_raw_grad(g, x, d_affine, pixels, rows, c, C), rows, c, C)
 
 
 def _sizes(x: Tensor) -> dict[str, int]:
     height, width = x.shape[2:]
-    return {"H": height, "W": width, "OH": (height + 1) // 2, "OW": (width + 1) // 2}
+    return {"H": height, "W": width, "OH": (height + 1) // 2, "OW": (width + 1) // 2, "height": _HEIGHT}
 
 
-def norm_pool(x: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    sizes = _sizes(x)
-    shape = *x.shape[:2], sizes["OH"], sizes["OW"]
-    out, winner = new_maps(x, shape), new_maps(x, shape, torch.uint8)
-    Pass.over(out, len(table), 64).launch(_pool_kernel, *dense(x, table), out, winner, **sizes)
-    return out, winner
+def norm_pool(x: Normed) -> Pooled:
+    shape = x.raw[:, :, ::2, ::2].shape
+    result = Pooled(new_maps(x.raw, shape), new_maps(x.raw, shape), new_maps(x.raw, shape, torch.uint8))
+    launch_pass(norm_pool_kernel, result.out, group_count(x.table), dense(x), result, **_sizes(x.raw))
+    return result
 
 
-def norm_pool_grad(grad: Tensor, winner: Tensor, x: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    (table,) = dense(table)
-    over = Pass.over(x, len(table))
-    out, partials = new_maps(x, x.shape), new_partials(x, over.tiles, over.channels)
-    over.launch(_pool_grad_kernel, *dense(grad, winner, x), table, out, partials, **_sizes(x))
-    return out, finish_gradient_tables(partials, over.rows, table, None)[0]
+def norm_pool_grad(grad: Tensor, winner: Tensor, x: Normed, d_affine: Tensor) -> Tensor:
+    out = new_maps(grad, x.raw.shape)
+    args = dense(grad), dense(winner), dense(x), dense(d_affine), out
+    launch_pass(norm_pool_grad_kernel, out, len(d_affine), *args, **_sizes(x.raw))
+    return out

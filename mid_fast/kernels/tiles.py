@@ -1,148 +1,176 @@
-"""Batch norm on one tile of rows × channels: the pieces that the kernels put in their loads and epilogues.
+"""The pieces that kernels share, on one tile of pixels × channels. A pointer that is None switches its part off."""
 
-`mid_fast.ops.norm` defines the tables and the mask. `at` is the offset of the tile's group in a table. A pointer
-that is None switches its part off at compile time.
-"""
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-MEAN, VARIANCE, SCALE, SHIFT = (tl.constexpr(row) for row in range(4))
-D_GAMMA, D_BETA, SLOPE, OFFSET = (tl.constexpr(row) for row in range(4))
+from mid_fast.kernels import bundles
+
+MEAN, VARIANCE, SCALE, SHIFT, INVERSE, TABLE_ROWS, EPS = map(
+    tl.constexpr,
+    (bundles.MEAN, bundles.VARIANCE, bundles.SCALE, bundles.SHIFT, bundles.INVERSE, bundles.TABLE_ROWS, bundles.EPS),
+)
+
+
+class Rows(NamedTuple):
+    """A tile's pixels. A tile never straddles two groups."""
+
+    tile: tl.tensor  # its number, under which its partial sums are stored
+    group: tl.tensor
+    index: tl.tensor  # a column of pixel numbers
+    live: tl.tensor  # which of them exist
+    count: tl.tensor  # and how many
 
 
 @triton.jit
-def table_row(table: tl.tensor, at: tl.tensor, ROW: tl.constexpr, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.load(table + at + ROW * C + c, c < C, 0.0)
+def tile_rows(tile: tl.tensor, pixels: tl.tensor, HEIGHT: tl.constexpr) -> Rows:
+    """The rows of tile number `tile`, where each group has that many `pixels`."""
+    tiles = tl.cdiv(pixels, HEIGHT)
+    group, first = tile // tiles, tile % tiles * HEIGHT
+    within = first + tl.arange(0, HEIGHT)[:, None]
+    return Rows(tile, group, group * pixels + within, within < pixels, tl.minimum(pixels - first, HEIGHT))
 
 
 @triton.jit
-def centred(
-    x: tl.tensor, table: tl.tensor, at: tl.tensor, offsets: tl.tensor, live: tl.tensor, c: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    # The mean comes off first: x·scale + constant would lose a small spread beside a large mean.
-    return tl.load(x + offsets, live, 0.0).to(tl.float32) - table_row(table, at, MEAN, c, C)
+def channels(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return start + tl.arange(0, WIDTH)[None, :]
 
 
 @triton.jit
-def scaled(deviation: tl.tensor, table: tl.tensor, at: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return deviation * table_row(table, at, SCALE, c, C) + table_row(table, at, SHIFT, c, C)
-
-
-@triton.jit
-def load_activation(
-    x: tl.tensor, table: tl.tensor, residual: tl.tensor, residual_table: tl.tensor, at: tl.tensor,
-    offsets: tl.tensor, live: tl.tensor, c: tl.tensor, C: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """relu(norm(x) + residual), or `x` itself without a table; 0 where not `live`."""
-    if table is None:
-        value = tl.load(x + offsets, live, 0.0)
+def below(index: tl.tensor, END: tl.constexpr) -> tl.tensor:
+    """index < END for an aligned block of indices. Where no block is ragged, it costs nothing."""
+    if END // index.numel * index.numel == END:
+        inside = tl.full(index.shape, 1, tl.int1)
     else:
-        total = scaled(centred(x, table, at, offsets, live, c, C), table, at, c, C)
-        if residual_table is not None:
-            total += scaled(centred(residual, residual_table, at, offsets, live, c, C), residual_table, at, c, C)
-        elif residual is not None:
-            total += tl.load(residual + offsets, live, 0.0).to(tl.float32)
-        value = tl.where(live, tl.where(total < 0, 0.0, total), 0.0).to(x.dtype.element_ty)  # a maximum would hide NaN
-    return value
+        inside = index < END
+    return inside
 
 
 @triton.jit
-def load_gradient(
-    grad: tl.tensor, table: tl.tensor, x: tl.tensor, gradient_table: tl.tensor, at: tl.tensor,
-    offsets: tl.tensor, live: tl.tensor, c: tl.tensor, C: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`grad` taken back through the norm of `x`, or `grad` itself without a table; 0 where not `live`."""
-    value = tl.load(grad + offsets, live, 0.0)
-    if table is not None:
-        total = value.to(tl.float32) * table_row(table, at, SCALE, c, C) + table_row(gradient_table, at, OFFSET, c, C)
-        total += centred(x, table, at, offsets, live, c, C) * table_row(gradient_table, at, SLOPE, c, C)
-        value = tl.where(live, total, 0.0).to(grad.dtype.element_ty)
-    return value
+def rounded_for(out: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return value.to(out.dtype.element_ty)
 
 
 @triton.jit
-def _mask_bytes(rows: tl.tensor, live: tl.tensor, start: tl.tensor, C: tl.constexpr, BC: tl.constexpr) -> tl.tuple:
-    byte = start // 8 + tl.arange(0, BC // 8)[None, :]
-    return rows * ((C + 7) // 8) + byte, live & (byte < (C + 7) // 8)
+def load_tile(x: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(x + rows.index * C + c, rows.live & below(c, C), 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_tile(out: tl.tensor, value: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> None:
+    tl.store(out + rows.index * C + c, rounded_for(out, value), rows.live & below(c, C))
+
+
+@triton.jit
+def table_row(table: tl.tensor, group: tl.tensor, ROW: tl.constexpr, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(table + (group * TABLE_ROWS + ROW) * C + c, below(c, C), 0.0)
+
+
+@triton.jit
+def normalised(raw: tl.tensor, table: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    # The mean comes off first: x·scale + constant would lose a small spread beside a large mean.
+    deviation = raw - table_row(table, group, MEAN, c, C)
+    return deviation * table_row(table, group, SCALE, c, C) + table_row(table, group, SHIFT, c, C)
+
+
+@triton.jit
+def relu(value: tl.tensor) -> tl.tensor:
+    return tl.maximum(value, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _mask_bytes(mask: tl.tensor, rows: Rows, start: tl.tensor, C: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    byte = channels(tl.multiple_of(start // 8, WIDTH // 8), WIDTH // 8)
+    return mask + rows.index * ((C + 7) // 8) + byte, rows.live & below(byte, (C + 7) // 8)
 
 
 @triton.jit
 def store_activation(
-    out: tl.tensor, mask: tl.tensor, value: tl.tensor, rows: tl.tensor, live: tl.tensor, start: tl.tensor,
-    C: tl.constexpr,
-) -> None:  # fmt: skip
-    """`rows` and `live` are columns; the tile's first channel is `start`."""
-    BR: tl.constexpr = value.shape[0]
-    BC: tl.constexpr = value.shape[1]
-    c = start + tl.arange(0, BC)[None, :]
-    tl.store(out + rows * C + c, value, live & (c < C))
-    if mask is not None:
-        bits = tl.reshape((value > 0).to(tl.int32) << (tl.arange(0, BC)[None, :] % 8), (BR, BC // 8, 8))
-        offsets, inside = _mask_bytes(rows, live, start, C, BC)
-        tl.store(mask + offsets, tl.sum(bits, 2).to(tl.uint8), inside)
-
-
-@triton.jit
-def store_moments(
-    partials: tl.tensor, slot: tl.tensor, value: tl.tensor, live: tl.tensor, count: tl.tensor, start: tl.tensor,
-    C: tl.constexpr,
-) -> None:  # fmt: skip
-    """The tile's mean and its squared deviations from that mean. `value` is 0 outside the `count` live rows."""
-    c = start + tl.arange(0, value.shape[1])
-    wide = value.to(tl.float32)
-    mean = tl.sum(wide, 0) / count
-    deviation = tl.where(live, wide - mean[None, :], 0.0)
-    tl.store(partials + slot * 2 * C + c, mean, c < C)
-    tl.store(partials + (slot * 2 + 1) * C + c, tl.sum(deviation * deviation, 0), c < C)
-
-
-@triton.jit
-def plus(
-    total: tl.tensor, extra: tl.tensor, rows: tl.tensor, live: tl.tensor, start: tl.tensor, C: tl.constexpr
+    out: tl.tensor, mask: tl.tensor, total: tl.tensor, rows: Rows, start: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    if extra is not None:
-        c = start + tl.arange(0, total.shape[1])[None, :]
-        total += tl.load(extra + rows * C + c, live & (c < C), 0.0).to(tl.float32)
-    return total
+    """Stores and returns relu(total), rounded. The tile's first channel is `start`."""
+    HEIGHT: tl.constexpr = total.shape[0]
+    WIDTH: tl.constexpr = total.shape[1]
+    value = rounded_for(out, relu(total))
+    store_tile(out, value, rows, channels(start, WIDTH), C)
+    if mask is not None:
+        bits = tl.where(tl.reshape(value, (HEIGHT, WIDTH // 8, 8)) > 0, 1 << tl.arange(0, 8)[None, None, :], 0)
+        pointers, inside = _mask_bytes(mask, rows, start, C, WIDTH)
+        tl.store(pointers, tl.sum(bits, 2).to(tl.uint8), inside)
+    return value
 
 
 @triton.jit
-def store_relu_gradient(
-    out: tl.tensor, partials: tl.tensor, slot: tl.tensor, grad: tl.tensor,
-    x: tl.tensor, table: tl.tensor, mask: tl.tensor, residual: tl.tensor, residual_table: tl.tensor, at: tl.tensor,
-    rows: tl.tensor, live: tl.tensor, start: tl.tensor, C: tl.constexpr,
+def _store_sum(partials: tl.tensor, row: tl.tensor, sums: tl.tensor, c: tl.tensor, C: tl.constexpr) -> None:
+    tl.store(partials + row * C + c, sums, below(c, C))
+
+
+@triton.jit
+def store_moments(partials: tl.tensor, value: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> None:
+    """The tile's mean, and its squared deviations from that mean. `value` is 0 in the dead rows."""
+    mean = tl.sum(value, 0, keep_dims=True) / rows.count
+    deviation = tl.where(rows.live, value - mean, 0.0)
+    _store_sum(partials, 2 * rows.tile, mean, c, C)
+    _store_sum(partials, 2 * rows.tile + 1, tl.sum(deviation * deviation, 0, keep_dims=True), c, C)
+
+
+@triton.jit
+def store_gated(
+    out: tl.tensor, partials: tl.tensor, grad: tl.tensor, gate: bundles.Gate, group: tl.tensor,
+    rows: Rows, start: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes the float32 tile `grad` back through the ReLU, and sums what each norm's backward needs."""
-    BR: tl.constexpr = grad.shape[0]
-    BC: tl.constexpr = grad.shape[1]
-    SUMS: tl.constexpr = 2 if residual_table is None else 3
-    channels = start + tl.arange(0, BC)
-    c = channels[None, :]
-    offsets, inside = rows * C + c, live & (c < C)
-    deviation = centred(x, table, at, offsets, inside, c, C)
-    if mask is None:
-        positive = scaled(deviation, table, at, c, C) > 0
-    else:
-        byte_offsets, byte_inside = _mask_bytes(rows, live, start, C, BC)
-        bits = tl.load(mask + byte_offsets, byte_inside, 0).to(tl.int32)[:, :, None] >> tl.arange(0, 8)[None, None, :]
-        positive = tl.reshape(bits & 1, (BR, BC)) > 0
-    rounded = tl.where(positive & inside, grad, 0.0).to(out.dtype.element_ty)
-    tl.store(out + offsets, rounded, inside)
+    """Stores g = grad ∘ (the ReLU's input > 0), and for each of the gate's norms Σ g and Σ g ∘ (raw − mean).
 
-    g, sums = rounded.to(tl.float32), partials + slot * SUMS * C + channels
-    tl.store(sums, tl.sum(g, 0), channels < C)
-    tl.store(sums + C, tl.sum(g * deviation, 0), channels < C)
-    if residual_table is not None:
-        tl.store(
-            sums + 2 * C, tl.sum(g * centred(residual, residual_table, at, offsets, inside, c, C), 0), channels < C
-        )
+    `grad` is float32, and 0 in the dead rows. `group` is the tile's in the gate's tables.
+    """
+    WIDTH: tl.constexpr = grad.shape[1]
+    c = channels(start, WIDTH)
+    if gate.raw is not None:
+        raw = load_tile(gate.raw, rows, c, C)
+    if gate.mask is not None:
+        pointers, inside = _mask_bytes(gate.mask, rows, start, C, WIDTH)
+        bits = tl.load(pointers, inside, 0).to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8)[None, None, :])
+        grad = tl.where(tl.reshape(bits, grad.shape) != 0, grad, 0.0)
+    elif gate.raw is not None:
+        grad = tl.where(normalised(raw, gate.table, group, c, C) > 0, grad, 0.0)
+    rounded = rounded_for(out, grad)
+    store_tile(out, rounded, rows, c, C)
+
+    if gate.raw is not None:
+        SUMS: tl.constexpr = 2 if gate.shortcut_raw is None else 3
+        g, deviation = rounded.to(tl.float32), raw - table_row(gate.table, group, MEAN, c, C)
+        _store_sum(partials, SUMS * rows.tile, tl.sum(g, 0, keep_dims=True), c, C)
+        _store_sum(partials, SUMS * rows.tile + 1, tl.sum(g * deviation, 0, keep_dims=True), c, C)
+        if gate.shortcut_raw is not None:
+            deviation = load_tile(gate.shortcut_raw, rows, c, C) - table_row(gate.shortcut_table, group, MEAN, c, C)
+            _store_sum(partials, SUMS * rows.tile + 2, tl.sum(g * deviation, 0, keep_dims=True), c, C)
 
 
 @triton.jit
-def run_tile(tile: tl.tensor, run: tl.tensor, BR: tl.constexpr) -> tl.tuple:
-    """Tiles never straddle two runs of `run` rows. Returns the group, the rows, which are live, and how many."""
-    tiles = tl.cdiv(run, BR)
-    group, first = tile // tiles, tile % tiles * BR
-    within = first + tl.arange(0, BR)[:, None]
-    return group, group * run + within, within < run, tl.minimum(run - first, BR)
+def load_raw_grad(
+    g: tl.tensor, normed: bundles.Normed, d_affine: tl.tensor, pixels: tl.tensor, rows: Rows, c: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The gradient of a norm's input, scale · (g − (dβ + dγ · x̂) / pixels), from `g`, that of its output."""
+    d_gamma = tl.load(d_affine + 2 * rows.group * C + c, below(c, C), 0.0)
+    d_beta = tl.load(d_affine + (2 * rows.group + 1) * C + c, below(c, C), 0.0)
+    slope = d_gamma * table_row(normed.table, rows.group, INVERSE, c, C) / pixels
+    deviation = load_tile(normed.raw, rows, c, C) - table_row(normed.table, rows.group, MEAN, c, C)
+    return table_row(normed.table, rows.group, SCALE, c, C) * (g - d_beta / pixels - slope * deviation)
+
+
+@triton.jit
+def store_table(
+    table: tl.tensor, affine: tl.tensor, group: tl.tensor, mean: tl.tensor, variance: tl.tensor, pixels: tl.tensor,
+    c: tl.tensor, C: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Stores all of a table but its SHIFT, from the biased `variance`. Returns the scale and β."""
+    inside, out = below(c, C), table + group * TABLE_ROWS * C + c
+    inverse = tl.rsqrt(variance + EPS)
+    scale = inverse * tl.load(affine + 2 * group * C + c, inside, 0.0)
+    tl.store(out + MEAN * C, mean, inside)
+    tl.store(out + VARIANCE * C, variance * pixels / tl.maximum(pixels - 1, 1), inside)
+    tl.store(out + SCALE * C, scale, inside)
+    tl.store(out + INVERSE * C, inverse, inside)
+    return scale, tl.load(affine + (2 * group + 1) * C + c, inside, 0.0)

@@ -1,19 +1,26 @@
 """The actor and the critic (Eq. 2, 9 and 10)."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from mid_fast.config import Config
-from mid_fast.modality import PAIR
+from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.layers import ConvNorm
-from mid_fast.ops import deferred
-from mid_fast.ops.dispatch import uses_triton
 
 
-class Branch(nn.Module):
-    """Convolution, norm, ReLU and pooling in `summary`; then two linear layers."""
+class State(NamedTuple):
+    """[F_rgb; F_ir] after each half of the agent's own convolution, norm, ReLU and pooling: (b, width) each."""
+
+    actor: Tensor
+    critic: Tensor
+
+
+class Half(nn.Module):
+    """The actor or the critic: a unit that summarises the state, then two linear layers."""
 
     def __init__(self, state_channels: int, width: int, extra_inputs: int, outputs: int) -> None:
         super().__init__()
@@ -21,13 +28,6 @@ class Branch(nn.Module):
         last = nn.Linear(width, outputs)
         nn.init.zeros_(last.bias)
         self.linear = nn.Sequential(nn.Linear(width + extra_inputs, width), nn.ReLU(), last)
-
-    def summary(self, state: Tensor) -> Tensor:
-        if self.training and uses_triton(state.device):
-            maps = deferred.computed(self.unit.defer(state, PAIR)[0])
-        else:
-            maps = self.unit(state, PAIR).relu_()
-        return maps.mean((2, 3), dtype=self.unit.affine.dtype)
 
 
 def _critic_input(summary: Tensor, action: Tensor) -> Tensor:
@@ -40,29 +40,27 @@ class Agent(nn.Module):
     def __init__(self, map_channels: int, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.actor = Branch(2 * map_channels, config.agent_channels, 0, config.regions)
-        self.critic = Branch(2 * map_channels, config.agent_channels, config.regions, 1)
+        self.actor = Half(2 * map_channels, config.agent_channels, 0, config.regions)
+        self.critic = Half(2 * map_channels, config.agent_channels, config.regions, 1)
 
-    @staticmethod
-    def state(pair_maps: Tensor) -> Tensor:
-        """[F_rgb; F_ir]. Detached, so that the agent's losses never reach the network."""
-        return torch.cat(pair_maps.detach().chunk(2), 1)
+    def state(self, pair_maps: Maps, backend: Backend[Maps]) -> State:
+        """The maps are detached, so that the agent's losses never reach the network."""
+        return State(*backend.summaries([self.actor.unit, self.critic.unit], pair_maps))
 
-    def logits(self, state: Tensor) -> Tensor:
+    def logits(self, state: State) -> Tensor:
         """Eq. 2 before its sigmoid: (b, G)."""
-        return self.actor.linear(self.actor.summary(state))
+        return self.actor.linear(state.actor)
 
-    def losses(self, state: Tensor, logits: Tensor, action: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+    def losses(self, state: State, logits: Tensor, action: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
         """The actor's loss (Eq. 9) and the critic's (Eq. 10), given the `reward` that `action` earned."""
-        summary = self.critic.summary(state)
-        value = self.critic.linear(_critic_input(summary, action))[:, 0]
+        value = self.critic.linear(_critic_input(state.critic, action)).squeeze(1)
         target = reward if self.config.reward_per == "pair" else reward.mean().expand_as(reward)
         critic_loss = F.mse_loss(value, target.to(value.dtype))
 
         # The actor climbs a frozen critic.
         frozen = {name: weight.detach() for name, weight in self.critic.linear.named_parameters()}
         actor_loss = -functional_call(
-            self.critic.linear, frozen, _critic_input(summary.detach(), logits.sigmoid())
+            self.critic.linear, frozen, _critic_input(state.critic.detach(), logits.sigmoid())
         ).mean()
         if self.config.actor_anchor:
             actor_loss = actor_loss + self.config.actor_anchor * logits.square().mean()

@@ -1,17 +1,14 @@
-"""ResNet-18 and ResNet-50 in five stages, the first n_d of them decomposed."""
+"""ResNet-18 and ResNet-50 in five stages, the first n_d of them decomposed. A backend computes this wiring."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import cast
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast.config import Config
+from mid_fast.model.backends.base import Backend, Branch, Maps
 from mid_fast.model.layers import ConvNorm
-from mid_fast.ops import deferred
-from mid_fast.ops.deferred import Deferred
-from mid_fast.ops.dispatch import uses_triton
 
 EARLY_STAGES = 3  # the stem, layer1 and layer2, whose output is the agent's state
 
@@ -21,12 +18,8 @@ class Stem(nn.Module):
         super().__init__()
         self.unit, self.own_norms = unit, unit.own_norms
 
-    def forward(self, x: Tensor, modalities: slice) -> Tensor:
-        # The ReLU commutes with the maximum, and after it has a quarter of the pixels to do.
-        return F.max_pool2d(self.unit(x, modalities), 3, 2, 1).relu_()
-
-    def defer(self, x: Tensor, modalities: slice) -> Tensor:
-        return deferred.pooled(self.unit.defer(x, modalities)[0])
+    def forward(self, images: Tensor, modalities: slice, backend: Backend[Maps]) -> Maps:
+        return backend.stem(self.unit, images, modalities)
 
 
 class Block(nn.Module):
@@ -41,20 +34,15 @@ class Block(nn.Module):
             units = [unit(inputs, width, 3, stride), unit(width, width, 3)]
         self.units, self.own_norms = nn.ModuleList(units), units[0].own_norms
         self.shortcut = unit(inputs, self.outputs, 1, stride) if stride > 1 or inputs != self.outputs else None
+        for closing in filter(None, (units[-1], self.shortcut)):
+            closing.closes_bottleneck = bottleneck
 
-    def forward(self, x: Tensor, modalities: slice) -> Tensor:
+    def forward(self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
         y = x
-        *inner, last = self.units
+        *inner, last = cast("Iterable[ConvNorm]", self.units)
         for unit in inner:
-            y = unit(y, modalities).relu_()
-        return last(y, modalities).add_(x if self.shortcut is None else self.shortcut(x, modalities)).relu_()
-
-    def defer(self, x: Tensor | Deferred, modalities: slice) -> Deferred:
-        first, *rest = self.units
-        y, x = first.defer(x, modalities)  # type: ignore[operator]
-        for unit in rest:
-            y = unit.defer(y, modalities)[0]  # type: ignore[operator]
-        return y.plus(x if self.shortcut is None else self.shortcut.defer(x, modalities)[0])
+            y = backend.activated(unit, y, modalities)
+        return backend.joined(Branch(last, y), Branch(self.shortcut, x), modalities)
 
 
 class Backbone(nn.Module):
@@ -78,30 +66,9 @@ class Backbone(nn.Module):
                 self.early_blocks, self.state_channels = len(self.blocks), channels
         self.channels = channels
 
-    def early(self, x: Tensor, modalities: slice) -> Tensor:
-        """`x` is one equal run of images for each of `modalities`."""
-        return self._run(list(self.blocks)[: self.early_blocks], x, modalities)
+    def early(self, images: Tensor, modalities: slice, backend: Backend[Maps]) -> Maps:
+        """`images` is one equal group for each of `modalities`."""
+        return backend.run(list(self.blocks)[: self.early_blocks], images, modalities)
 
-    def late(self, x: Tensor, modalities: slice) -> Tensor:
-        return self._run(list(self.blocks)[self.early_blocks :], x, modalities)
-
-    def _run(self, blocks: Sequence[nn.Module], x: Tensor, modalities: slice) -> Tensor:
-        if self.training and uses_triton(x.device):
-            for block in blocks:
-                x = block.defer(x, modalities)  # type: ignore[operator]
-            return deferred.computed(x)
-
-        # Blocks with a norm for each modality come first. Each modality goes through them alone, and so is joined
-        # to the others once and not after every layer.
-        own = [block for block in blocks if block.own_norms]
-        if own:
-            runs = x.chunk(modalities.stop - modalities.start)
-            outputs = [_chain(own, run, slice(m, m + 1)) for m, run in enumerate(runs, modalities.start)]
-            x = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        return _chain(blocks[len(own) :], x, modalities)
-
-
-def _chain(blocks: Sequence[nn.Module], x: Tensor, modalities: slice) -> Tensor:
-    for block in blocks:
-        x = block(x, modalities)
-    return x
+    def late(self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
+        return backend.run(list(self.blocks)[self.early_blocks :], x, modalities)

@@ -5,12 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast.modality import ALL, MIXED
-from mid_fast.ops import deferred, macd_conv2d, winograd
+from mid_fast.ops import macd_conv2d, winograd
+from mid_fast.ops.choice.dispatch import library_only
 from mid_fast.ops.common import safe_for_onednn
-from mid_fast.ops.deferred import Deferred
-from mid_fast.ops.dispatch import library_only
 from mid_fast.ops.macd import fold_filters
-from mid_fast.ops.norm import EPS
 
 NORM_MOMENTUM = 0.1
 
@@ -55,7 +53,8 @@ class MACDConv2d(nn.Module):
     def filters(self, modalities: slice) -> Tensor:
         """(M, Cout, S, S, Cin)."""
         fold = fold_filters if self.training else fold_filters.reference  # an op's first call imports torch's compiler
-        return fold(self.bases[modalities], self.coeff)
+        whole = len(range(len(self.bases))[modalities]) == len(self.bases)  # a slice's gradient would cost two launches
+        return fold(self.bases if whole else self.bases[modalities], self.coeff)
 
     def forward(self, x: Tensor, modalities: slice | int = slice(None)) -> Tensor:
         """`x` is one equal run of images for each of `modalities`."""
@@ -90,7 +89,7 @@ class SharedConv2d(nn.Module):
 
 
 class ConvNorm(nn.Module):
-    """Convolution and batch norm. `forward` uses torch's norm; `defer` leaves the norm to the next fused kernel."""
+    """The weights and running statistics of a convolution and its batch norm. A backend computes with them."""
 
     running: Tensor
 
@@ -100,29 +99,18 @@ class ConvNorm(nn.Module):
         super().__init__()
         shape = in_channels, out_channels, size, stride, size // 2
         self.conv = MACDConv2d(*shape, num_bases=bases) if bases and size > 1 else SharedConv2d(*shape)
-        self.own_norms = own_norms
+        self.size, self.own_norms = size, own_norms
+        self.closes_bottleneck = False  # a 1×1 that feeds such a block's sum
         # γ with β, and the mean with the variance: one tensor each halves the small kernels of a step.
         one_zero = torch.tensor([[1.0], [0.0]]).repeat(ALL.stop if own_norms else 1, 1, out_channels)
         self.affine = nn.Parameter(one_zero)
         self.register_buffer("running", one_zero.flip(1))
 
-    def _norms(self, modalities: slice) -> tuple[Tensor, Tensor | None]:
-        """The affine parameters, and the running statistics unless this batch is to leave them alone."""
-        if self.own_norms:
-            return self.affine[modalities], self.running[modalities]
-        return self.affine, None if self.training and modalities == MIXED else self.running
+    def norm_rows(self, modalities: slice) -> slice:
+        """The rows of `affine` and `running` that serve these modalities."""
+        return modalities if self.own_norms else slice(1)
 
-    def forward(self, x: Tensor, modalities: slice) -> Tensor:
-        """With own norms, `x` is of one modality."""
-        affine, running = self._norms(modalities)
-        ((gamma, beta),) = affine
-        mean, variance = (None, None) if running is None else (running[0, 0], running[0, 1])
-        return F.batch_norm(self.conv(x, modalities), mean, variance, gamma, beta, self.training, NORM_MOMENTUM, EPS)
-
-    def defer(self, x: Tensor | Deferred, modalities: slice) -> tuple[Deferred, Tensor | Deferred]:
-        """In training only. The results are `conv_norm`'s."""
-        affine, running = self._norms(modalities)
-        y, x = deferred.conv_norm(x, self.conv.filters(modalities), affine, self.conv.stride, self.conv.padding)
-        if running is not None:
-            running.lerp_(y.statistics(), NORM_MOMENTUM)
-        return y, x
+    def running_statistics(self, modalities: slice) -> Tensor | None:
+        """None where the batch is to leave them alone: mixed images, by themselves, in a shared norm."""
+        left_alone = self.training and modalities == MIXED and not self.own_norms
+        return None if left_alone else self.running[self.norm_rows(modalities)]

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from mid_fast.config import Config
 from mid_fast.model.backbone import Backbone
-from mid_fast.ops import gem_pool
+from mid_fast.model.backends.base import Backend, Maps
+from mid_fast.model.backends.eager import Eager
 
 
 class PartHead(nn.Module):
@@ -19,9 +20,9 @@ class PartHead(nn.Module):
         self.projection = nn.Parameter(torch.randn(parts, channels, config.embedding) * (2 / channels) ** 0.5)
         self.norm = nn.BatchNorm1d(parts * config.embedding)
 
-    def forward(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Maps, backend: Backend[Maps]) -> Tensor:
         """(N, C, H, W) → (N, parts, embedding), in float32."""
-        projected = torch.einsum("npc,pcd->npd", gem_pool(maps, self.stripes, self.p), self.projection)
+        projected = torch.einsum("npc,pcd->npd", backend.pooled(maps, self.stripes, self.p), self.projection)
         return self.norm(projected.flatten(1)).view(projected.shape)
 
 
@@ -32,12 +33,15 @@ class Network(nn.Module):
         self.head = PartHead(self.backbone.channels, config)
         self.classifiers = nn.Parameter(torch.randn(config.stripes + 1, config.embedding, classes) * 0.001)
 
-    def features(self, early_maps: Tensor, modalities: slice) -> Tensor:
-        return self.head(self.backbone.late(early_maps, modalities))
+    def features(self, early_maps: Maps, modalities: slice, backend: Backend[Maps]) -> Tensor:
+        return self.head(self.backbone.late(early_maps, modalities, backend), backend)
 
     def logits(self, features: Tensor) -> Tensor:
         return torch.einsum("npd,pdc->npc", features, self.classifiers)
 
     def forward(self, images: Tensor, modalities: slice) -> Tensor:
         """Descriptors of unit length, for one equal run of images of each of `modalities`."""
-        return F.normalize(self.features(self.backbone.early(images, modalities), modalities).flatten(1))
+        backend = Eager()
+        return F.normalize(
+            self.features(self.backbone.early(images, modalities, backend), modalities, backend).flatten(1)
+        )

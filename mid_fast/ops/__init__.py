@@ -1,10 +1,10 @@
 """The custom ops, registered as `torch.ops.mid_fast.*`."""
 
-from mid_fast.ops.deferred import batch_norm_act
-from mid_fast.ops.dispatch import use_kernels
+from mid_fast.ops.choice.dispatch import use_kernels
 from mid_fast.ops.gem import gem_pool
 from mid_fast.ops.images import augment, regional_mix
 from mid_fast.ops.macd import macd_conv2d, macd_conv2d_reference
+from mid_fast.ops.norm import batch_norm_act
 from mid_fast.ops.ranking import RankMetrics, rank_metrics, rank_metrics_reference
 from mid_fast.ops.reward import mixup_reward, mixup_reward_reference
 

@@ -32,6 +32,17 @@ def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous().view(n * h * w * c).view(n, h, w, c).permute(0, 3, 1, 2)
 
 
+def as_rows(maps: Tensor, groups: int) -> Tensor:
+    """(N, C, H, W) → (G, pixels, C)."""
+    return maps.permute(0, 2, 3, 1).reshape(groups, -1, maps.shape[1])
+
+
+def as_maps(rows: Tensor, like: Tensor) -> Tensor:
+    """(..., C) → (N, C, H, W), channels-last, for the pixels of `like`."""
+    n, _, h, w = like.shape
+    return channels_last(rows.reshape(n, h, w, rows.shape[-1]).permute(0, 3, 1, 2))
+
+
 def safe_for_onednn(x: Tensor, size: int, stride: int, padding: int) -> tuple[Tensor, int]:
     """The input and stride of an equal convolution whose filter gradient is safe to take on a CPU.
 

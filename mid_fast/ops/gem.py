@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mid_fast.ops.choice.dispatch import kernel_op
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
-from mid_fast.ops.dispatch import kernel_op
 
 FLOOR = 1e-6  # keeps the root's gradient finite for a channel that is all zeros
 
@@ -50,6 +50,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.options = inputs[2:]
 
 
-gem_forward.register_autograd(
+gem_forward.registered.register_autograd(
     lambda ctx, grad: (gem_grad(*ctx.saved_tensors, grad, *ctx.options), None, None, None), setup_context=_save
 )

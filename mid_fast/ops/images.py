@@ -1,10 +1,11 @@
-"""`augment` and `regional_mix`: from stored bytes to the network's input. Neither has a gradient."""
+"""From stored bytes to the network's input. None of these ops has a gradient."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from mid_fast.ops.choice.dispatch import kernel_op
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
-from mid_fast.ops.dispatch import kernel_op
 
 
 def augment(pixels: Tensor, rows: Tensor, geometry: Tensor, colour: Tensor, norm: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,7 +58,7 @@ def augment_images(
     erased = (y >= top) & (y < bottom) & (x >= left) & (x < right)
 
     source = (rows[:, None, None] * height + from_y.clamp(0, height - 1)) * width + from_x.clamp(0, width - 1)
-    rgb = pixels.flatten(0, 2).index_select(0, source.flatten()).view(rows.shape[0], -1, 3) / 255
+    rgb = pixels.flatten(0, 2).index_select(0, source.flatten()).view(rows.shape[0], -1, 3).to(colour.dtype) / 255
     rgb = torch.baddbmm(colour[:, None, :, 3], rgb, colour[:, :, :3].mT).clamp(0, 1).unflatten(1, (height, width))
     images = (rgb * inside[..., None] - norm[0]) / norm[1] * ~erased[..., None]
     return channels_last(images.permute(0, 3, 1, 2).to(dtype))
@@ -69,3 +70,12 @@ def mix_regions(pairs: Tensor, ratios: Tensor) -> Tensor:
     region = (torch.arange(1, height + 1, device=pairs.device) * ratios.shape[1] - 1) // height
     visible, infrared = pairs.to(dtype).chunk(2)
     return channels_last(infrared.lerp(visible, ratios[:, None, region, None].to(dtype)).to(pairs.dtype))
+
+
+@kernel_op("images")
+def space_to_depth(images: Tensor, padding: int) -> Tensor:
+    """(N, 3, H, W), padded, as (N, 16, ⌈H / 2⌉ + padding, ⌈W / 2⌉ + padding): cells of 2×2 pixels of 4 channels."""
+    height, width = images.shape[2:]
+    padded = F.pad(images.permute(0, 2, 3, 1), (0, 1, padding, padding + width % 2, padding, padding + height % 2))
+    cells = padded.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)
+    return channels_last(cells.permute(0, 3, 1, 2))

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mid_fast.kernels.bundles import Bypass, Gate, Window
+from mid_fast.ops.choice.dispatch import kernel_op
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
-from mid_fast.ops.dispatch import kernel_op
 
 
 def macd_conv2d(x: Tensor, bases: Tensor, coeff: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
@@ -58,7 +59,7 @@ def fold_filters_grad(grad: Tensor, bases: Tensor, coeff: Tensor) -> tuple[Tenso
     return d_bases.to(bases.dtype).contiguous(), d_coeff.to(coeff.dtype).contiguous()
 
 
-fold_filters.register_autograd(
+fold_filters.registered.register_autograd(
     lambda ctx, grad: fold_filters_grad(grad, *ctx.saved_tensors),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
@@ -85,24 +86,24 @@ def _check(x: Tensor, bases: Tensor, coeff: Tensor, stride: int, padding: int) -
 
 def _forward(x: Tensor, bases: Tensor, coeff: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
     _check(x, bases, coeff, stride, padding)
-    return conv_forward(x, None, None, None, fold_filters(bases, coeff).to(x.dtype), None, stride, padding)[0]
+    return conv_forward(x, fold_filters(bases, coeff).to(x.dtype), None, Window(bases.shape[2], stride, padding)).raw
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.geometry = inputs[3:]
+    ctx.window = Window(inputs[1].shape[2], *inputs[3:])
 
 
 @torch.autograd.function.once_differentiable
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, bases, coeff = ctx.saved_tensors
-    x = channels_last(x)
-    output_side = channels_last(grad), None, None, None, fold_filters(bases, coeff).to(x.dtype)
+    grad = channels_last(grad)
     d_x = d_bases = d_coeff = None
     if ctx.needs_input_grad[0]:
-        d_x = conv_input_grad(*output_side, None, x, None, None, None, None, *ctx.geometry)[0]
+        filters = fold_filters(bases, coeff).to(x.dtype)
+        d_x = conv_input_grad(grad, filters, ctx.window, list(x.shape[2:]), Bypass(), Gate()).grad
     if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
-        d_bases, d_coeff = fold_filters_grad(conv_filter_grad(*output_side, x, None, *ctx.geometry), bases, coeff)
+        d_bases, d_coeff = fold_filters_grad(conv_filter_grad(grad, x, ctx.window, bases.shape[0]), bases, coeff)
     return d_x, d_bases, d_coeff, None, None
 
 

@@ -9,7 +9,7 @@ import torch  # before the extension, so that both use one OpenMP
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from mid_fast.ops.dispatch import library_only
+from mid_fast.ops.choice.dispatch import library_only
 
 try:
     from mid_fast._native import cuda_obstacle, mixup_reward, rank_metrics

@@ -1,127 +1,151 @@
-"""Batch norm + residual + ReLU as primitives, each a plain version of a kernel in `kernels/norm.py`.
+"""Batch norm, residual and ReLU: the plain versions of `kernels/norm.py`, and the public `batch_norm_act`.
 
-A batch is G equal runs, each normalised by its own statistics. These hold a norm's state:
-
-- a *table*, (G, 4, C): the mean, the unbiased variance, the scale γ / σ and the shift β;
-- a *gradient table*, (G, 4, C): dγ, dβ, and the slope and offset for which the gradient of the norm's input is
-  scale · g + slope · (x - mean) + offset, g being the gradient of its output;
-- a *mask*, (N·H·W, ⌈C / 8⌉) bytes: a bit for each positive output of a ReLU that follows a residual.
-
-An output that does not apply is an empty tensor. The primitives have no autograd; see `deferred.py`.
+`kernels/bundles.py` describes the tables and masks. The primitives have no autograd.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mid_fast.ops.common import channels_last, wide
-from mid_fast.ops.dispatch import kernel_op
-
-EPS = 1e-5
-
-
-def absent(x: Tensor) -> Tensor:
-    return x.new_empty(0, dtype=torch.uint8)
+from mid_fast.kernels.bundles import EPS, INVERSE, MEAN, SCALE, SHIFT, Activation, Gate, Gated, Normed
+from mid_fast.ops.choice.dispatch import kernel_op, uses_triton
+from mid_fast.ops.common import FLOATS, as_maps, as_rows, check, wide
 
 
-def _runs(x: Tensor, groups: int) -> Tensor:
-    """(N, C, H, W) → (G, pixels, C), widened."""
-    return x.permute(0, 2, 3, 1).reshape(groups, -1, x.shape[1]).to(wide(x.dtype))
+def _wide_rows(x: Tensor, groups: int) -> Tensor:
+    return as_rows(x, groups).to(wide(x.dtype))
 
 
-def _maps(runs: Tensor, like: Tensor) -> Tensor:
-    n, c, h, w = like.shape
-    return channels_last(runs.reshape(n, h, w, c).permute(0, 3, 1, 2).to(like.dtype))
+def _deviations(x: Normed) -> tuple[Tensor, Tensor]:
+    """Each group's rows less their mean, and the table with its rows ready to broadcast over them."""
+    assert x.table is not None
+    table = x.table.transpose(0, 1)[:, :, None]
+    return _wide_rows(x.raw, x.table.shape[0]) - table[MEAN], table
 
 
-def _normalised(x: Tensor, table: Tensor) -> Tensor:
-    mean, _, scale, shift = table[:, :, None].unbind(1)
-    return ((_runs(x, table.shape[0]) - mean) * scale + shift).flatten(0, 1)
+def normalised(x: Normed) -> Tensor:
+    """(pixels, C), in float32 or wider."""
+    if x.table is None:
+        return _wide_rows(x.raw, 1)[0]
+    deviations, table = _deviations(x)
+    return (deviations * table[SCALE] + table[SHIFT]).flatten(0, 1)
 
 
 def _bits(x: Tensor) -> Tensor:
     return torch.arange(8, dtype=torch.uint8, device=x.device)
 
 
-def _gradient_table(grad: Tensor, x: Tensor, table: Tensor) -> Tensor:
-    mean, variance, scale, _ = table.unbind(1)
-    g = _runs(grad, table.shape[0])
-    count = g.shape[1]
-    inverse = (variance * ((count - 1) / count) + EPS).rsqrt()
-    d_gamma, d_beta = (g * (_runs(x, table.shape[0]) - mean[:, None])).sum(1) * inverse, g.sum(1)
-    return torch.stack([d_gamma, d_beta, -scale * inverse * d_gamma / count, -scale * d_beta / count], 1)
+def mask_of(out: Tensor) -> Tensor:
+    positive = F.pad((as_rows(out, 1)[0] > 0).to(torch.uint8), (0, -out.shape[1] % 8)).unflatten(1, (-1, 8))
+    return (positive << _bits(out)).sum(2, dtype=torch.uint8)
+
+
+def affine_grad(grad: Tensor, x: Normed) -> Tensor:
+    """dγ and dβ, from the gradient of the norm's output."""
+    deviations, table = _deviations(x)
+    g = _wide_rows(grad, deviations.shape[0])
+    return torch.stack([(g * deviations).sum(1) * table[INVERSE, :, 0], g.sum(1)], 1)
+
+
+def new_table(mean: Tensor, variance: Tensor, affine: Tensor, pixels: int) -> Tensor:
+    """From each group's mean and biased variance over that many `pixels`."""
+    inverse, unbiased = (variance + EPS).rsqrt(), variance * (pixels / max(pixels - 1, 1))
+    return torch.stack([mean, unbiased, affine[:, 0] * inverse, affine[:, 1], inverse], 1)
 
 
 @kernel_op("norm")
 def norm_table(x: Tensor, affine: Tensor) -> Tensor:
     """The table of `x`, (N, C, H, W), for γ and β in `affine`, (G, 2, C)."""
-    runs = _runs(x, affine.shape[0])
-    count = runs.shape[1]
-    variance, mean = torch.var_mean(runs, 1, correction=0)
-    scale = affine[:, 0] * (variance + EPS).rsqrt()
-    return torch.stack([mean, variance * (count / max(count - 1, 1)), scale, affine[:, 1]], 1)
+    rows = _wide_rows(x, affine.shape[0])
+    variance, mean = torch.var_mean(rows, 1, correction=0)
+    return new_table(mean, variance, affine, rows.shape[1])
 
 
 @kernel_op("norm")
-def norm_act(x: Tensor, table: Tensor, residual: Tensor | None, residual_table: Tensor | None) -> tuple[Tensor, Tensor]:
-    """relu(norm(x) + residual), where the residual may await a norm of its own; and the mask."""
-    total = _normalised(x, table)
-    if residual is None:
-        return _maps(total.relu(), x), absent(x)
-    total = total + (_runs(residual, 1)[0] if residual_table is None else _normalised(residual, residual_table))
-    positive = F.pad((total > 0).to(torch.uint8), (0, -x.shape[1] % 8)).unflatten(1, (-1, 8))
-    return _maps(total.relu(), x), (positive << _bits(x)).sum(2, dtype=torch.uint8)
+def norm_act(x: Normed, shortcut: Normed | None) -> Activation:
+    """relu(x + shortcut), each after its norm."""
+    total = normalised(x) if shortcut is None else normalised(x) + normalised(shortcut)
+    out = as_maps(total.relu().to(x.raw.dtype), x.raw)
+    return Activation(out, None if shortcut is None else mask_of(out))
 
 
 @kernel_op("norm")
-def norm_act_grad(
-    grad: Tensor,
-    extra: Tensor | None,
-    x: Tensor,
-    table: Tensor,
-    mask: Tensor | None,
-    residual: Tensor | None,
-    residual_table: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Takes `grad + extra` back through `norm_act`'s ReLU: that gradient, and each norm's gradient table."""
-    if mask is None:
-        positive = _normalised(x, table) > 0
+def gate_grad(grad: Tensor, gate: Gate) -> Gated:
+    """Takes `grad` back through the ReLU of `gate`."""
+    if gate.mask is not None:
+        positive = (gate.mask[..., None] >> _bits(grad) & 1).flatten(1)[:, : grad.shape[1]] > 0
     else:
-        positive = (mask[..., None] >> _bits(x) & 1).flatten(1)[:, : x.shape[1]] > 0
-    total = _runs(grad, 1) if extra is None else _runs(grad, 1) + _runs(extra, 1)
-    g = _maps(torch.where(positive, total, 0), x)
-    if residual is None or residual_table is None:
-        return g, _gradient_table(g, x, table), absent(x)
-    return g, _gradient_table(g, x, table), _gradient_table(g, residual, residual_table)
+        positive = (
+            grad.new_ones((), dtype=torch.bool) if gate.raw is None else normalised(Normed(gate.raw, gate.table)) > 0
+        )
+    g = as_maps(torch.where(positive, as_rows(grad, 1), 0), grad)
+    norms = (gate.raw, gate.table), (gate.shortcut_raw, gate.shortcut_table)
+    return Gated(g, *(None if raw is None else affine_grad(g, Normed(raw, table)) for raw, table in norms))
+
+
+def gated(grad: Tensor, gate: Gate) -> Gated:
+    """`gate_grad`, at no cost where there is no ReLU."""
+    return Gated(grad) if gate.mask is None and gate.raw is None else gate_grad(grad, gate)
 
 
 @kernel_op("norm")
-def norm_input_grad(grad: Tensor, x: Tensor, table: Tensor, gradient_table: Tensor) -> Tensor:
-    """The gradient of a norm's input `x`, from `grad`, that of its output."""
-    mean, _, scale, _ = table[:, :, None].unbind(1)
-    _, _, slope, offset = gradient_table[:, :, None].unbind(1)
-    groups = table.shape[0]
-    return _maps(scale * _runs(grad, groups) + slope * (_runs(x, groups) - mean) + offset, x)
+def norm_input_grad(grad: Tensor, x: Normed, d_affine: Tensor) -> Tensor:
+    """The gradient of a norm's input, from `grad`, that of its output."""
+    deviations, table = _deviations(x)
+    d_gamma, d_beta = (d_affine / deviations.shape[1])[:, :, None].unbind(1)
+    rows = table[SCALE] * (_wide_rows(grad, d_affine.shape[0]) - d_beta - d_gamma * table[INVERSE] * deviations)
+    return as_maps(rows.to(x.raw.dtype), x.raw)
 
 
-def _window_corners(pooled: Tensor) -> tuple[Tensor, Tensor]:
-    top, left = (2 * torch.arange(size, device=pooled.device) - 1 for size in pooled.shape[2:])
-    return top[:, None], left
+def batch_norm_act(x: Tensor, affine: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """relu(norm(x) + residual), with each modality's own batch statistics.
+
+    Args:
+        x: (M·n, C, H, W), M equal runs.
+        affine: (M, 2, C), each modality's γ and β, in float32 (float64 for such an `x`).
+        residual: like `x`.
+
+    Returns:
+        The output, and (M, 2, C) means and unbiased variances for the caller's running averages.
+    """
+    check("batch_norm_act", "x", x, 4, FLOATS, x)
+    check("batch_norm_act", "affine", affine, 3, (wide(x.dtype),), x)
+    if affine.shape[1:] != (2, x.shape[1]) or x.shape[0] % affine.shape[0]:
+        raise ValueError(f"batch_norm_act: affine of shape {tuple(affine.shape)} does not suit x, {tuple(x.shape)}")
+    if residual is not None:
+        check("batch_norm_act", "residual", residual, 4, (x.dtype,), x)
+        if residual.shape != x.shape:
+            raise ValueError(f"batch_norm_act: residual has shape {tuple(residual.shape)}, not {tuple(x.shape)}")
+    if x.is_cpu and not uses_triton(x.device):
+        return _with_torchs_norm(x, affine, residual)
+    table = norm_table(x.detach(), affine.detach())
+    return _NormAct.apply(x, affine, residual, table), table[:, :2]
 
 
-@kernel_op("pool")
-def norm_pool(x: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """The 3×3, stride-2 max pool of relu(norm(x)), and which of each window's nine pixels won."""
-    pooled, index = F.max_pool2d(norm_act(x, table, None, None)[0], 3, 2, 1, return_indices=True)
-    top, left = _window_corners(pooled)
-    winner = (index // x.shape[3] - top) * 3 + index % x.shape[3] - left
-    return channels_last(pooled), channels_last(winner.to(torch.uint8))
+def _with_torchs_norm(x: Tensor, affine: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """On a CPU this is several times as fast as the primitives' plain versions."""
+    outputs, statistics = [], []
+    for run, (gamma, beta) in zip(x.to(affine.dtype).chunk(len(affine)), affine, strict=True):
+        mean, variance = torch.zeros_like(gamma), torch.zeros_like(gamma)
+        outputs.append(F.batch_norm(run, mean, variance, gamma, beta, training=True, momentum=1.0, eps=EPS))
+        statistics.append(torch.stack([mean, variance]))
+    y = torch.cat(outputs)
+    return (y if residual is None else y.add_(residual)).relu_().to(x.dtype), torch.stack(statistics)
 
 
-@kernel_op("pool")
-def norm_pool_grad(grad: Tensor, winner: Tensor, x: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes `grad` back through `norm_pool`'s pool and ReLU: that gradient, and the gradient table."""
-    top, left = _window_corners(grad)
-    index = channels_last((top + winner // 3) * x.shape[3] + left + winner % 3)
-    spread = torch.ops.aten.max_pool2d_with_indices_backward(grad, x, [3, 3], [2, 2], [1, 1], [1, 1], False, index)
-    return norm_act_grad(spread, None, x, table, None, None, None)[:2]
+class _NormAct(torch.autograd.Function):
+    """`table` is that of `x` and `affine`, whose gradients take it into account."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, affine: Tensor, residual: Tensor | None, table: Tensor) -> Tensor:
+        out, mask = norm_act(Normed(x, table), None if residual is None else Normed(residual))
+        ctx.save_for_backward(mask, x, table)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        mask, x, table = ctx.saved_tensors
+        g, d_affine, _ = gate_grad(grad, Gate(mask, x, table))
+        return norm_input_grad(g, Normed(x, table), d_affine), d_affine, None if mask is None else g, None

@@ -14,7 +14,7 @@ from mid_fast.data.images import ImageLike, load_many
 from mid_fast.errors import UserError
 from mid_fast.hardware import pick_device
 from mid_fast.modality import modality_index
-from mid_fast.model.folded import FoldedNetwork
+from mid_fast.model.backends.folded import FoldedNetwork
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
 

@@ -20,8 +20,9 @@ from mid_fast.data.provenance import refuse_leak, training_record
 from mid_fast.errors import UserError
 from mid_fast.files import write_json, write_text
 from mid_fast.model.saved import SavedModel
-from mid_fast.ops.dispatch import has_triton, use_kernels
-from mid_fast.ops.tuning import Tuner, fingerprint
+from mid_fast.ops.choice.cache import fingerprint
+from mid_fast.ops.choice.dispatch import has_triton, use_kernels
+from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.recipes import to_yaml
 from mid_fast.retrieval.encoder import Encoder
 from mid_fast.retrieval.evaluation import embed, metrics_of
@@ -73,16 +74,12 @@ class Run:
                 refuse_leak(ancestors, data.dataset, data.protocol.samples)
             self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train)]
 
-        tuner, card = Tuner(config.kernels), fingerprint(device) if has_triton(device) else "none"
-        tuner.choices = dict(self.progress.kernels.get(card, {}))
+        tuner, self._card = Tuner(config.kernels), fingerprint(device) if has_triton(device) else "none"
+        tuner.choices = dict(self.progress.kernels.get(self._card, {}))
         self.stepper = Stepper(objective, Feed(data.store, data.train, config, device, ranks.rank()), tuner)
         if tensors:
             self.stepper.restore(tensors, self.progress.loss_scale)
         self.journal = Journal(folder, self.stepper, self.progress.step)
-        self.stepper.prepare()
-        if tuner.choices:
-            self.progress.kernels = {card: tuner.choices}
-            log.info("Kernels (%s): %s.", config.kernels, tuner.summary())
         self.health = Health(config, self.stepper.totals, self.stepper.dtype, self.progress.step)
 
     @property
@@ -94,8 +91,10 @@ class Run:
         ranks.on_first(self._write_settings)
         if self.config.score_untrained and self.data.protocol and not self.progress.step:
             self.progress.untrained = self.score()[0]["results"]
-        with _caught_signals() as caught, self.journal:
-            stopped_by = self._train(caught)
+        with self.stepper.prepared(), _caught_signals() as caught:
+            self._note_kernels()
+            with self.journal:
+                stopped_by = self._train(caught)
         ranks.on_first(self._write_results)
         if stopped_by:
             log.info("Saved at step %d. Continue with --resume --out %s", self.progress.step, self.folder)
@@ -112,6 +111,13 @@ class Run:
                 lambda: write_report(self.folder, self.model(), self.data, self.progress.log, metrics, features)
             )
         return metrics
+
+    def _note_kernels(self) -> None:
+        tuner = self.stepper.tuner
+        if tuner.choices:
+            self.progress.kernels = {self._card: tuner.choices}
+            summary = tuner.summary() if self.stepper.route.tuner is tuner else "the whole step runs on the library"
+            log.info("Kernels (%s): %s.", self.config.kernels, summary)
 
     def _write_settings(self) -> None:
         if self.progress.step < self._total_steps:  # an extended run's old scores would pass for its new ones

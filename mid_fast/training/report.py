@@ -20,6 +20,7 @@ from mid_fast.data.layouts import Sample
 from mid_fast.files import write_text
 from mid_fast.modality import MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
 from mid_fast.model.agent import Agent
+from mid_fast.model.backends.eager import Eager
 from mid_fast.model.saved import SavedModel
 from mid_fast.retrieval.table import conditions, score_rows
 from mid_fast.training.departures import departures
@@ -112,7 +113,7 @@ def _mixes(model: SavedModel, data: RunData) -> list[dict[str, Any]]:
         agent = Agent(backbone.state_channels, model.config).eval()
         agent.load_state_dict(model.part("agent"))
         images = ((pairs / 255 - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)).permute(0, 3, 1, 2)
-        ratios["agent"] = agent.logits(agent.state(backbone.early(images, PAIR))).sigmoid()
+        ratios["agent"] = agent.logits(agent.state(backbone.early(images, PAIR, Eager()), Eager())).sigmoid()
     columns = dict(zip(MODALITIES, np.split(pixels, 2), strict=True))
     for label, ratio in ratios.items():
         columns[label] = ops.regional_mix(pairs.permute(0, 3, 1, 2), ratio).permute(0, 2, 3, 1).round().byte().numpy()

@@ -1,13 +1,15 @@
 """The MID objective for one batch, in the order of the paper's equations."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast import ops
 from mid_fast.config import Config
 from mid_fast.modality import ALL, MIXED, PAIR
 from mid_fast.model.agent import Agent
+from mid_fast.model.backends.base import Backend
 from mid_fast.model.losses import NetworkLoss
 from mid_fast.model.network import Network
 
@@ -25,24 +27,24 @@ class Objective(nn.Module):
         self.agent = Agent(self.network.backbone.state_channels, config) if config.mixup == "agent" else None
         self.loss = NetworkLoss(config)
 
-    def forward(self, images: Tensor, labels: Tensor, chance: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor, labels: Tensor, chance: Tensor, backend: Backend[Any]) -> tuple[Tensor, Tensor]:
         """The sum of the losses, and the statistics.
 
         `images` is b visible and then b infrared images. `chance`, (b, G), is the agent's noise, or else the ratios.
         """
         config, network, agent = self.config, self.network, self.agent
-        maps = network.backbone.early(images, PAIR)  # both the agent's state and the training pass
+        maps = network.backbone.early(images, PAIR, backend)  # both the agent's state and the training pass
 
         policy = ratios = chance
         if agent:
-            state = agent.state(maps)
+            state = agent.state(maps, backend)
             logits = agent.logits(state)  # Eq. 2
             policy, ratios = logits.detach().sigmoid(), (logits.detach() + chance).sigmoid()
         if config.mixup != "none":
-            mixed = ops.regional_mix(images, ratios)  # Eq. 1
-            maps = torch.cat([maps, network.backbone.early(mixed, MIXED)])
+            mixed = backend.mix(images, ratios)  # Eq. 1
+            maps = backend.concatenated(maps, network.backbone.early(mixed, MIXED, backend))
 
-        features = network.features(maps, PAIR if config.mixup == "none" else ALL)  # Eq. 5
+        features = network.features(maps, PAIR if config.mixup == "none" else ALL, backend)  # Eq. 5
         identity_loss, triplet_loss = self.loss(features, network.logits(features), labels)  # Eq. 6 to 8
 
         descriptors = features.detach().flatten(1)
@@ -50,7 +52,7 @@ class Objective(nn.Module):
         if agent:
             f_rgb, f_ir, f_mix = descriptors.chunk(3)
             rules = {"drop_source": config.drop_source, "margin": config.reward_margin}
-            reward = ops.mixup_reward(f_rgb, f_ir, f_mix, labels, config.instances, **rules)  # Eq. 3 and 4
+            reward = backend.reward(f_rgb, f_ir, f_mix, labels, config.instances, **rules)  # Eq. 3 and 4
             actor_loss, critic_loss = agent.losses(state, logits, ratios, reward)  # Eq. 9 and 10
 
         losses = torch.stack([identity_loss, triplet_loss, actor_loss, critic_loss])

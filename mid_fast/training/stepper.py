@@ -1,7 +1,10 @@
 """Takes training steps, as replays of a CUDA graph on a GPU, and owns all the state that they change."""
 
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,28 +14,25 @@ from torch.nn.parallel import DistributedDataParallel
 from mid_fast import ranks
 from mid_fast.data.feed import Feed
 from mid_fast.hardware import training_dtype
-from mid_fast.ops.dispatch import use_kernels
-from mid_fast.ops.tuning import Tuner
+from mid_fast.ops.choice.dispatch import use_kernels
+from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.runtime.graphs import captured, on_capture_stream
 from mid_fast.training.optimisers import Optimisers, rate_factor
+from mid_fast.training.routes import Race, Route, default_route
 from mid_fast.training.step import STATISTICS, Objective
 
 _WARM_UP_STEPS = 2
 _DISTRIBUTED_WARM_UP_STEPS = 11  # DistributedDataParallel times its first ten steps, which a graph cannot hold
-
-
-def capture(step: Callable[[], object], stream: torch.cuda.Stream | None = None) -> Callable[[], None]:
-    """`stream` should be the one that warmed up: autograd's nodes and DistributedDataParallel remember it."""
-    graph = torch.cuda.CUDAGraph()
-    # Thread-local, since NCCL's watchdog polls events from its own thread meanwhile.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        step()
-    return graph.replay
+_TIMED_STEPS = 10
 
 
 class Stepper:
-    def __init__(self, objective: Objective, feed: Feed, tuner: Tuner) -> None:
+    """Steps are taken inside `with stepper.prepared()`. A `route` replaces the one that `tuner` would choose."""
+
+    def __init__(self, objective: Objective, feed: Feed, tuner: Tuner, route: Route | None = None) -> None:
         config, device = objective.config, feed.device
         self.objective, self.feed, self.tuner, self.device = objective.to(device).train(), feed, tuner, device
+        self.route = route or default_route(tuner, device)
         self.dtype = training_dtype(config.precision, device)
         self.steps_per_epoch = config.steps_per_epoch or feed.sampler.steps_per_epoch
         self.optimisers = Optimisers(objective, device, self.dtype)
@@ -42,11 +42,14 @@ class Stepper:
         averaged = (name for name, t in self._weights.items() if name.startswith("network.") and t.is_floating_point())
         self._average = {name: self._weights[name].clone() for name in averaged} if config.average else {}
         self._forward: Callable[..., tuple[Tensor, Tensor]] = objective
-        self._run: Callable[[], None] = self._eager_step
+        self._graphed = config.graph and device.type == "cuda"
+        self._replay: Callable[[], None] | None = None
 
-    def _eager_step(self) -> None:
-        with use_kernels(self.tuner):
-            loss, statistics = self._forward(*self.feed.inputs(self.dtype))
+    def compute(self, route: Route) -> None:
+        """The device's share of a step, launch by launch."""
+        with use_kernels(route.tuner):
+            backend = route.backend()
+            loss, statistics = self._forward(*self.feed.inputs(self.dtype, backend.augment), backend)
             self.optimisers.minimise(loss)
         self.totals += statistics
 
@@ -55,38 +58,56 @@ class Stepper:
         config = self.objective.config
         self.feed.load(number)
         self.optimisers.set_rate(rate_factor(config, number, self.steps_per_epoch))
-        self._run()
+        if self._replay:
+            self._replay()
+        else:
+            self.compute(self.route)
         if self._average:
             # A short memory at first, so that the starting weights do not linger.
             decay = min(config.average, (1 + number) / (10 + number))
             torch._foreach_lerp_(list(self._average.values()), [self._weights[n] for n in self._average], 1 - decay)
 
-    def prepare(self) -> None:
-        """Chooses the kernels, joins the ranks and captures the graph. The training state is left as it was."""
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Chooses the kernels, joins the ranks and captures the graph. The training state is left as it was.
+
+        The graph is released on the way out, however that is taken: NCCL hangs if one outlives its process group.
+        """
         if self.device.type != "cuda":
             self._join_ranks()
+            yield
             return
         torch.backends.cudnn.benchmark = True
-        before, scale = (
-            {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()},
-            self.loss_scale(),
-        )
-        graphed, side = self.objective.config.graph, torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side if graphed else None):
-            self.tuner.choices = ranks.on_first(self._choose_kernels)
-            self.tuner.frozen = True
+        before = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()}, self.loss_scale()
+        with on_capture_stream() if self._graphed else nullcontext():
+            scale = self.optimisers.scaler.get_scale()
+            self.route = Race(self.objective, self.feed, self.dtype, scale, self.seconds_a_step).winner(self.route)
             self._join_ranks()
             for _ in range(_DISTRIBUTED_WARM_UP_STEPS if ranks.count() > 1 else _WARM_UP_STEPS):
-                self._eager_step()
-        torch.cuda.current_stream().wait_stream(side)
-        if graphed:
-            self._run = capture(self._eager_step, side)
-        self.restore(before, scale)
+                self.compute(self.route)
+        with self._repeatable(self.route) as self._replay:
+            self.restore(*before)
+            try:
+                yield
+            finally:
+                self._replay = None
 
-    def _choose_kernels(self) -> dict[str, int | str]:
-        self._eager_step()
-        return self.tuner.choices
+    def _repeatable(self, route: Route) -> AbstractContextManager[Callable[[], None]]:
+        step = partial(self.compute, route)
+        return captured(step) if self._graphed else nullcontext(step)
+
+    def seconds_a_step(self, route: Route) -> float:
+        """Times `route` as training would run it. This changes the state."""
+        for _ in range(_WARM_UP_STEPS):
+            self.compute(route)
+        with self._repeatable(route) as step:
+            step()
+            self.totals.cpu()  # waits for the device
+            started = time.perf_counter()
+            for _ in range(_TIMED_STEPS):
+                step()
+            self.totals.cpu()
+            return (time.perf_counter() - started) / _TIMED_STEPS
 
     def _join_ranks(self) -> None:
         if ranks.count() > 1:

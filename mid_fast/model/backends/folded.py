@@ -1,17 +1,20 @@
 """For inference: one modality's bases and norms, folded into a plain ResNet that takes bytes."""
 
-import copy
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mid_fast.kernels.bundles import EPS
 from mid_fast.modality import PIXEL_MEAN, PIXEL_STD
+from mid_fast.model.backends.base import Backend
+from mid_fast.model.backends.eager import Eager
 from mid_fast.model.layers import ConvNorm
 from mid_fast.model.network import Network
 from mid_fast.ops import winograd
 from mid_fast.ops.gem import FLOOR, gem_forward
-from mid_fast.ops.norm import EPS
 
 
 class FoldedConv(nn.Module):
@@ -20,8 +23,8 @@ class FoldedConv(nn.Module):
 
     def __init__(self, unit: ConvNorm, modality: int, dtype: torch.dtype, for_cpu: bool) -> None:
         super().__init__()
-        norm = modality if unit.own_norms else 0
-        (gamma, beta), (mean, variance) = unit.affine[norm], unit.running[norm]
+        rows = unit.norm_rows(slice(modality, modality + 1))
+        ((gamma, beta),), ((mean, variance),) = unit.affine[rows], unit.running[rows]
         scale = gamma * (variance + EPS).rsqrt()
         filters = unit.conv.filters(slice(modality, modality + 1))[0] * scale[:, None, None, None]
         self.stride, self.padding = unit.conv.stride, unit.conv.padding
@@ -29,10 +32,26 @@ class FoldedConv(nn.Module):
         self.register_buffer("weight", winograd.transformed(filters) if self.winograd else filters.permute(0, 3, 1, 2))
         self.register_buffer("bias", beta - mean * scale)
 
-    def forward(self, x: Tensor, modalities: slice | None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if self.winograd:
             return winograd.convolve_transformed(x, self.weight).add_(self.bias[:, None, None])
         return F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+
+
+class Folded(Eager):
+    """Each unit is one convolution with a bias, for one modality."""
+
+    def __init__(self, convolutions: dict[ConvNorm, FoldedConv]) -> None:
+        self._convolutions = convolutions
+
+    def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Tensor:
+        return Backend.run(self, blocks, x, modalities)  # there are no modalities to split
+
+    def normalised(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
+        return self._convolutions[unit](x)
+
+    def pooled(self, x: Tensor, stripes: int, p: float) -> Tensor:
+        return gem_forward.reference(x, stripes, p, FLOOR)
 
 
 class FoldedNetwork(nn.Module):
@@ -48,11 +67,11 @@ class FoldedNetwork(nn.Module):
         self, network: Network, modality: int, dtype: torch.dtype = torch.float32, for_cpu: bool = False
     ) -> None:
         super().__init__()
-        # deepcopy takes whatever its memo holds for an object in place of a copy.
         units = (unit for unit in network.modules() if isinstance(unit, ConvNorm))
-        folded = {id(unit): FoldedConv(unit, modality, dtype, for_cpu) for unit in units}
-        self.blocks = copy.deepcopy(network.backbone.blocks, folded).to(dtype)
-        self.dtype = dtype
+        folded = {unit: FoldedConv(unit, modality, dtype, for_cpu) for unit in units}
+        self.convolutions, self._backend = nn.ModuleList(folded.values()).to(dtype), Folded(folded)
+        # A list is no submodule, so the blocks lend their wiring and none of their weights.
+        self._blocks, self._modalities, self.dtype = list(network.backbone.blocks), slice(modality, modality + 1), dtype
 
         head, norm = network.head, network.head.norm
         assert norm.running_mean is not None and norm.running_var is not None
@@ -66,7 +85,5 @@ class FoldedNetwork(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         x = ((pixels.float() - self.mean) / self.std).to(self.dtype).permute(0, 3, 1, 2)
-        for block in self.blocks:
-            x = block(x, None)
-        pooled = gem_forward.reference(x, self.stripes, self.p, FLOOR)
+        pooled = self._backend.pooled(self._backend.run(self._blocks, x, self._modalities), self.stripes, self.p)
         return F.normalize((pooled.transpose(0, 1) @ self.projection).transpose(0, 1).flatten(1) + self.bias)

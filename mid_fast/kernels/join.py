@@ -1,0 +1,91 @@
+"""The end of a bottleneck block, forward and backward, with its norms folded into the weights by `gram.py`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mid_fast.kernels.bundles import Activation, Gate, Gated, Term
+from mid_fast.kernels.gram import BOOST
+from mid_fast.kernels.launching import dense, launch, new_maps, pixel_count
+from mid_fast.kernels.norm import new_activation
+from mid_fast.kernels.products import jit_product, pointwise_product, program_tile
+from mid_fast.kernels.statistics import finish_gate, new_gate_partials
+from mid_fast.kernels.tiles import (
+    SHIFT,
+    Rows,
+    below,
+    channels,
+    load_tile,
+    store_activation,
+    store_gated,
+    table_row,
+    tile_rows,
+)
+from mid_fast.kernels.tiling import Tiling, fit, tilings
+
+
+@triton.jit
+def _add_product(
+    total: tl.tensor, term: Term, rows: Rows, n: tl.tensor, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr
+) -> tl.tensor:
+    return pointwise_product(total, term.x, term.filters + rows.group * N * K, rows, n, K, N, True, blocks)
+
+
+@jit_product
+def gram_join_kernel(
+    main: Term, shortcut: Term, result: Activation, pixels: tl.int32,
+    K: tl.constexpr, SHORTCUT_K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,
+) -> None:  # fmt: skip
+    """out = relu(X Aᵀ + bias + the shortcut), which is either maps or another such product."""
+    tile, start = program_tile(N, blocks)
+    rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
+    total = _add_product(tl.zeros((blocks.M, blocks.N), tl.float32), main, rows, n, K, N, blocks)
+    bias = table_row(main.table, rows.group, SHIFT, n, N)
+    if shortcut.filters is None:
+        total += load_tile(shortcut.x, rows, n, N)
+    else:
+        total = _add_product(total, shortcut, rows, n, SHORTCUT_K, N, blocks)
+        bias += table_row(shortcut.table, rows.group, SHIFT, n, N)
+    store_activation(result.out, result.mask, total + bias, rows, start, N)
+
+
+@tilings(Tiling(128, 64, 64, 4, 3), Tiling(128, 128, 64, 8, 3))
+def gram_join(main: Term, shortcut: Term, *, tiling: Tiling) -> Activation:
+    assert main.filters is not None
+    groups, n, k = main.filters.shape
+    result, pixels = new_activation(main.x, n, masked=True), pixel_count(main.x) // groups
+    options = fit(tiling, (tiling.m, n, k), main.x, shortcut.x, result.out)
+    grid = (groups * triton.cdiv(pixels, options["blocks"].M) * triton.cdiv(n, options["blocks"].N),)
+    sizes = {"K": k, "SHORTCUT_K": shortcut.x.shape[1], "N": n}
+    launch(gram_join_kernel, grid, dense(main), dense(shortcut), result, pixels, **sizes, **options)
+    return result
+
+
+@jit_product
+def gram_input_grad_kernel(
+    grad: tl.tensor, x: tl.tensor, filters: tl.tensor, correction: tl.tensor, gate: Gate,
+    out: tl.tensor, partials: tl.tensor, pixels: tl.int32, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,
+) -> None:  # fmt: skip
+    """`store_gated` of D A + [X, 1] · correction / BOOST."""
+    tile, start = program_tile(N, blocks)
+    rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
+    correction += rows.group * (N + 1) * N
+    total = pointwise_product(tl.zeros((blocks.M, blocks.N), tl.float32), x, correction, rows, n, N, N, False, blocks)
+    offset = tl.load(correction + N * N + n, below(n, N), 0.0).to(tl.float32)
+    total = tl.where(rows.live, (total + offset) * (1 / BOOST), 0.0)
+    total = pointwise_product(total, grad, filters + rows.group * K * N, rows, n, K, N, False, blocks)
+    store_gated(out, partials, total, gate, rows.group, rows, start, N)
+
+
+@tilings(Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 8, 3))
+def gram_input_grad(
+    grad: Tensor, x: Tensor, filters: Tensor, correction: Tensor, gate: Gate, *, tiling: Tiling
+) -> Gated:
+    groups, k, n = filters.shape
+    out, gate, pixels = new_maps(x, x.shape), dense(gate), pixel_count(x) // groups
+    options = fit(tiling, (tiling.m, n, n), grad, x)
+    tiles = groups * triton.cdiv(pixels, options["blocks"].M)
+    partials = new_gate_partials(gate, tiles)
+    args = *map(dense, (grad, x, filters, correction)), gate, out, partials, pixels
+    launch(gram_input_grad_kernel, (tiles * triton.cdiv(n, options["blocks"].N),), *args, K=k, N=n, **options)
+    return finish_gate(out, partials, gate)

@@ -1,0 +1,66 @@
+"""What the network, the agent and the objective ask of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+
+from mid_fast import ops
+from mid_fast.model.layers import ConvNorm
+
+Maps = TypeVar("Maps")  # a backend's own form of a batch of feature maps
+
+
+class Branch(NamedTuple):
+    """One side of a residual sum: some maps, and the unit that they go through, if any."""
+
+    unit: ConvNorm | None
+    x: Any
+
+
+class Backend(ABC, Generic[Maps]):
+    """Computes the layers that the wiring names. One instance serves one forward pass, and its backward pass.
+
+    A batch is one equal group of images for each of `modalities`.
+    """
+
+    def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Maps:
+        """Takes images, or maps, through the blocks in turn."""
+        for block in blocks:
+            x = block(x, modalities, self)
+        return x
+
+    @abstractmethod
+    def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Maps:
+        """The 3×3, stride-2 max pool of relu(unit(images))."""
+
+    @abstractmethod
+    def activated(self, unit: ConvNorm, x: Maps, modalities: slice) -> Maps:
+        """relu(unit(x))."""
+
+    @abstractmethod
+    def joined(self, main: Branch, shortcut: Branch, modalities: slice) -> Maps:
+        """relu(main + shortcut)."""
+
+    @abstractmethod
+    def concatenated(self, first: Maps, second: Maps) -> Maps:
+        """One batch of both."""
+
+    @abstractmethod
+    def pooled(self, x: Maps, stripes: int, p: float) -> Tensor:
+        """`ops.gem_pool`."""
+
+    @abstractmethod
+    def summaries(self, units: Sequence[ConvNorm], pair: Maps) -> list[Tensor]:
+        """For each unit, the mean over pixels of relu(unit([F_rgb; F_ir])). No gradient reaches `pair`."""
+
+    # The rest of a step, here so that a baseline can put stock PyTorch in its place.
+    def augment(self, *args: Any) -> Tensor:
+        return ops.augment(*args)
+
+    def mix(self, pairs: Tensor, ratios: Tensor) -> Tensor:
+        return ops.regional_mix(pairs, ratios)
+
+    def reward(self, *args: Any, **rules: Any) -> Tensor:
+        return ops.mixup_reward(*args, **rules)

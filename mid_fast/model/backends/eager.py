@@ -1,0 +1,60 @@
+"""The network layer by layer, on torch's own norm and autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mid_fast import ops
+from mid_fast.kernels.bundles import EPS
+from mid_fast.modality import PAIR
+from mid_fast.model.backends.base import Backend, Branch
+from mid_fast.model.layers import NORM_MOMENTUM, ConvNorm
+
+
+class Eager(Backend[Tensor]):
+    """The library path on a GPU, the fastest on a CPU, and the only one that also runs in eval mode."""
+
+    def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Tensor:
+        # Blocks with a norm for each modality come first. Each modality goes through them alone, and so is joined
+        # to the others once and not after every layer.
+        own = [block for block in blocks if block.own_norms]
+        if own:
+            outputs = []
+            for m, group in enumerate(x.chunk(modalities.stop - modalities.start), modalities.start):
+                outputs.append(super().run(own, group, slice(m, m + 1)))
+            x = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return super().run(blocks[len(own) :], x, modalities)
+
+    def convolved(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
+        return unit.conv(x, modalities)
+
+    def normalised(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
+        """unit(x). With own norms, `x` is of one modality."""
+        ((gamma, beta),), running = unit.affine[unit.norm_rows(modalities)], unit.running_statistics(modalities)
+        mean, variance = (None, None) if running is None else (running[0, 0], running[0, 1])
+        y = self.convolved(unit, x, modalities)
+        return F.batch_norm(y, mean, variance, gamma, beta, unit.training, NORM_MOMENTUM, EPS)
+
+    def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Tensor:
+        # The ReLU commutes with the maximum, and after it has a quarter of the pixels to do.
+        return F.max_pool2d(self.normalised(unit, images, modalities), 3, 2, 1).relu_()
+
+    def activated(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
+        return self.normalised(unit, x, modalities).relu_()
+
+    def joined(self, main: Branch, shortcut: Branch, modalities: slice) -> Tensor:
+        y, x = [x if unit is None else self.normalised(unit, x, modalities) for unit, x in (main, shortcut)]
+        return y.add_(x).relu_()
+
+    def concatenated(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat([first, second])
+
+    def pooled(self, x: Tensor, stripes: int, p: float) -> Tensor:
+        return ops.gem_pool(x, stripes, p)
+
+    def summaries(self, units: Sequence[ConvNorm], pair: Tensor) -> list[Tensor]:
+        state = torch.cat(pair.detach().chunk(2), 1)
+        return [self.activated(unit, state, PAIR).mean((2, 3), dtype=unit.affine.dtype) for unit in units]

@@ -1,0 +1,56 @@
+"""The fused backend's feature maps. They are computed when first needed, so that their reader can take a share."""
+
+from torch import Tensor
+
+from mid_fast.kernels.bundles import Bypass, Gate, Gated, Normed
+from mid_fast.model.backends.fused.weights import Layer
+from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
+from mid_fast.ops.norm import norm_act
+
+
+class Node:
+    """A ReLU's output, and the way back through it.
+
+    One convolution reads it, and perhaps a shortcut. Backward, the shortcut leaves its gradient in `bypass`; the
+    convolution adds its own, takes the sum through the `gate` and leaves it in `gradient`, for the layer that wrote it.
+    """
+
+    def __init__(self, gate: Gate, values: Tensor | None = None) -> None:
+        self.gate, self._values = gate, values
+        self.bypass = Bypass()
+        self.gradient: Gated | None = None
+
+    @property
+    def source(self) -> Normed:
+        """The maps or, if nothing has needed them yet, what their norm and ReLU are to be applied to."""
+        if self._values is None and self.gate.raw is not None:
+            return Normed(self.gate.raw, self.gate.table)
+        return Normed(self.values)
+
+    @property
+    def values(self) -> Tensor:
+        if self._values is None:
+            self._values = self._compute()
+        return self._values
+
+    def _compute(self) -> Tensor:
+        return norm_act(self.source, None).out
+
+    def convolve(self, layer: Layer) -> Normed:
+        return conv_forward(self.values, layer.filters, layer.affine, layer.window)
+
+    def convolve_backward(self, layer: Layer, d_y: Tensor) -> Tensor:
+        """Leaves the `gradient`, and returns that of the layer's filters."""
+        d_filters = conv_filter_grad(d_y, self.values, layer.window, len(layer.filters))
+        size = list(self.values.shape[2:])
+        self.gradient = conv_input_grad(d_y, layer.filters, layer.window, size, self._take_bypass(), self.gate)
+        return d_filters
+
+    def _take_bypass(self) -> Bypass:
+        bypass, self.bypass = self.bypass, Bypass()
+        return bypass
+
+    def take_gradient(self) -> Gated:
+        gradient, self.gradient = self.gradient, None
+        assert gradient is not None
+        return gradient

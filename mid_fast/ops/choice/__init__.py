@@ -1,0 +1,1 @@
+"""Whether an op runs its Triton kernel or the library: dispatch, checking, timing and the cache of choices."""

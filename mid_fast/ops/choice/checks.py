@@ -1,0 +1,231 @@
+"""Each op's comparison with its plain version in float64, under the op's name.
+
+A check takes a kernel's result, then the op's arguments. An output that derives from another, as a mask or a table
+does, is compared with what follows from the kernel's own first output, so that its bound can be tight. The terms'
+magnitudes come from the plain version too, given inputs whose signs make every term add.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from mid_fast.kernels.bundles import (
+    BOOST,
+    EPS,
+    INVERSE,
+    MEAN,
+    SCALE,
+    SHIFT,
+    VARIANCE,
+    Activation,
+    Bypass,
+    Gate,
+    Gated,
+    GramGrad,
+    GramNorm,
+    Lowered,
+    Moments,
+    Normed,
+    Pooled,
+    Term,
+    Window,
+)
+from mid_fast.ops import conv, gem, gram, images, macd, norm, pool
+from mid_fast.ops.choice.bounds import OF_THE_RESULT, OF_THE_TERMS, Comparison, close, widened
+from mid_fast.ops.common import as_maps, as_rows
+
+Comparisons = Iterator[Comparison]
+
+
+def _absolute(value: Any) -> Any:
+    return tree_map_only(Tensor, torch.abs, value)
+
+
+def _exact_and_terms(op: Any, *args: Any) -> tuple[Any, Any]:
+    """For an op that only multiplies and adds."""
+    args = widened(args)
+    return op.reference(*args), op.reference(*_absolute(args))
+
+
+def _norm_terms(x: Normed) -> Normed:
+    """Normalising this adds up the magnitudes of the terms of normalising `x`."""
+    if x.table is None:
+        return _absolute(x)
+    table = x.table.abs()
+    table[:, MEAN] = 0
+    return Normed(as_maps((as_rows(x.raw, len(table)) - x.table[:, None, MEAN]).abs(), x.raw), table)
+
+
+def _table(actual: Tensor, expected: Tensor, mean_terms: Tensor, variance_error: Tensor) -> Comparisons:
+    """All rows but SHIFT."""
+    yield close("the means", actual[:, MEAN], expected[:, MEAN], mean_terms)
+    error = OF_THE_RESULT * expected[:, VARIANCE] + variance_error
+    yield Comparison("the variances", actual[:, VARIANCE], expected[:, VARIANCE], error + OF_THE_TERMS * EPS)
+    share = OF_THE_RESULT + error * expected[:, INVERSE] ** 2
+    for name, row in ("the scales", SCALE), ("the inverse spreads", INVERSE):
+        yield Comparison(name, actual[:, row], expected[:, row], share * expected[:, row].abs())
+
+
+def norm_table(table: Tensor, x: Tensor, affine: Tensor) -> Comparisons:
+    expected = norm.norm_table.reference(*widened((x, affine)))
+    mean, spread = expected[:, MEAN].abs(), expected[:, VARIANCE].sqrt()
+    blur = 2.0**-20 * mean  # float32 holds a tile's mean to a few units of its last place
+    yield from _table(table, expected, mean + spread, blur * (2 * spread + blur))
+    yield Comparison("the shifts", table[:, SHIFT], expected[:, SHIFT])
+
+
+def _activation(result: Activation, exact: Activation, terms: Activation, product: bool = False) -> Comparisons:
+    yield close("the output", result.out, exact.out, terms.out, product)
+    if result.mask is not None:
+        yield Comparison("the mask", result.mask, norm.mask_of(result.out))
+
+
+def norm_act(result: Activation, x: Normed, shortcut: Normed | None) -> Comparisons:
+    x, shortcut = widened((x, shortcut))
+    terms = norm.norm_act.reference(_norm_terms(x), shortcut and _norm_terms(shortcut))
+    yield from _activation(result, norm.norm_act.reference(x, shortcut), terms)
+
+
+def _gated(result: Gated, exact: Tensor, terms: Tensor, gate: Gate, product: bool = True) -> Comparisons:
+    """`exact` and `terms` are the gradient's before the gate."""
+    gate = widened(gate)
+    comparison = close("the gradient", result.grad, norm.gate_grad.reference(exact, gate).grad, terms, product)
+    if gate.mask is None and gate.raw is not None:  # an input within rounding of 0 may fall either way
+        x = Normed(gate.raw, gate.table)
+        tied = as_maps(norm.normalised(x).abs() < OF_THE_TERMS * norm.normalised(_norm_terms(x)), exact)
+        comparison = comparison._replace(allowed=comparison.allowed + 1.01 * tied * exact.abs())
+    yield comparison
+    norms = (result.d_affine, gate.raw, gate.table), (result.shortcut_d_affine, gate.shortcut_raw, gate.shortcut_table)
+    for d_affine, raw, table in norms:
+        if d_affine is not None and raw is not None:
+            g, x = result.grad.double(), Normed(raw, table)
+            yield close("dγ and dβ", d_affine, norm.affine_grad(g, x), norm.affine_grad(g.abs(), _norm_terms(x)))
+
+
+def gate_grad(result: Gated, grad: Tensor, gate: Gate) -> Comparisons:
+    yield from _gated(result, grad.double(), grad.double().abs(), gate, product=False)
+
+
+def norm_input_grad(result: Tensor, grad: Tensor, x: Normed, d_affine: Tensor) -> Comparisons:
+    grad, x, d_affine = widened((grad, x, d_affine))
+    terms = norm.norm_input_grad.reference(grad.abs(), _norm_terms(x), -d_affine.abs())
+    yield close("the gradient", result, norm.norm_input_grad.reference(grad, x, d_affine), terms)
+
+
+def norm_pool(result: Pooled, x: Normed) -> Comparisons:
+    exact = pool.norm_pool.reference(widened(x))
+    yield Comparison("the winners' values", result.raw, exact.raw)
+    yield Comparison("the winners", result.winner, exact.winner)
+    yield from norm_act(Activation(result.out), Normed(result.raw, x.table), None)
+
+
+def norm_pool_grad(result: Tensor, grad: Tensor, winner: Tensor, x: Normed, d_affine: Tensor) -> Comparisons:
+    grad, x, d_affine = widened((grad, x, d_affine))
+    terms = pool.norm_pool_grad.reference(grad.abs(), winner, _norm_terms(x), -d_affine.abs())
+    yield close("the gradient", result, pool.norm_pool_grad.reference(grad, winner, x, d_affine), terms)
+
+
+def conv_forward(result: Normed, x: Tensor, filters: Tensor, affine: Tensor | None, window: Window) -> Comparisons:
+    exact, terms = _exact_and_terms(conv.conv_forward, x, filters, None, window)
+    yield close("the output", result.raw, exact.raw, terms.raw, product=True)
+    if result.table is not None and affine is not None:
+        yield from norm_table(result.table, result.raw, affine)
+
+
+def conv_input_grad(
+    result: Gated, grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate
+) -> Comparisons:
+    exact, terms = _exact_and_terms(conv.conv_input_grad, grad, filters, window, size, bypass, Gate())
+    yield from _gated(result, exact.grad, terms.grad, gate)
+
+
+def conv_filter_grad(result: Tensor, grad: Tensor, *rest: Any) -> Comparisons:
+    yield close(
+        "the gradient", result, *_exact_and_terms(conv.conv_filter_grad, grad, *rest), grad.dtype == torch.float32
+    )
+
+
+def lower(result: Lowered, x: Normed, stride: int, groups: int) -> Comparisons:
+    x = widened(x)
+    exact = gram.lower.reference(x, stride, groups)
+    largest = as_rows(as_maps(norm.normalised(_norm_terms(x)), x.raw), groups).amax(1)
+    yield close("the output", as_rows(result.x, groups), as_rows(exact.x, groups), largest[:, None])
+    yield close("the floor", result.floor, exact.floor, largest)
+
+
+def pixel_moments(result: Moments, *args: Any) -> Comparisons:
+    exact, terms = _exact_and_terms(gram.pixel_moments, *args)
+    yield close("the products", result.products, exact.products, terms.products)
+    yield close("the sums", result.sums, exact.sums, terms.sums)
+
+
+def gram_norm(result: GramNorm, x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> Comparisons:
+    floor, moments, weight, affine = widened((x.floor, moments, weight, affine))
+    exact, pixels = gram.gram_norm.reference(Lowered(x.x, floor), moments, weight, affine), gram.group_pixels(x)
+    m = moments.sums[..., None] / pixels
+    terms = weight.abs() @ (moments.products.abs() / pixels + (m * m.mT).abs())
+    yield close("the covariance", result.covariance, exact.covariance, terms)
+    mean_terms = (m[..., 0].abs() + floor.abs()) @ weight.abs().T
+    yield from _table(result.table, exact.table, mean_terms, OF_THE_TERMS * (weight.abs() * terms).sum(2))
+    yield close("the filters", result.filters, result.table[:, SCALE, :, None] * weight, 0.0)
+    offsets = result.filters.double() * m.mT
+    bias_terms = affine[:, 1].abs() + offsets.abs().sum(2)
+    yield close("the bias", result.table[:, SHIFT], affine[:, 1] - offsets.sum(2), bias_terms)
+
+
+def gram_norm_grad(result: GramGrad, *args: Any) -> Comparisons:
+    cross, sums, weight, folded, pixels = _absolute(widened(args))
+    cross, folded = cross._replace(sums=-cross.sums), folded._replace(covariance=-folded.covariance)
+    exact = gram.gram_norm_grad.reference(*widened(args))
+    terms = _absolute(gram.gram_norm_grad.reference(cross, sums, weight, folded, pixels))
+    yield from map(close, ("dW", "dγ and dβ"), result[:2], exact[:2], terms[:2])
+    slopes, offset = result.feedback[:, :-1], result.feedback[:, -1]
+    yield close("the feedback's slopes", slopes, exact.feedback[:, :-1], terms.feedback[:, :-1])
+    parts = torch.cat([slopes.double() * args[1][..., None], BOOST * exact.d_affine[:, 1:]], 1) / -pixels
+    yield close("the feedback's offset", offset, parts.sum(1), parts.abs().sum(1))
+
+
+def gram_join(result: Activation, main: Term, shortcut: Term) -> Comparisons:
+    yield from _activation(result, *_exact_and_terms(gram.gram_join, main, shortcut), product=True)
+
+
+def gram_input_grad(result: Gated, *args: Any) -> Comparisons:
+    exact, terms = _exact_and_terms(gram.gram_input_grad, *args[:-1], Gate())
+    yield from _gated(result, exact.grad, terms.grad, args[-1])
+
+
+def fold_filters(result: Tensor, *args: Tensor) -> Comparisons:
+    yield close("the filters", result, *_exact_and_terms(macd.fold_filters, *args))
+
+
+def fold_filters_grad(result: tuple[Tensor, Tensor], *args: Tensor) -> Comparisons:
+    yield from map(close, ("the bases", "the coefficients"), result, *_exact_and_terms(macd.fold_filters_grad, *args))
+
+
+def gem_forward(result: Tensor, x: Tensor, stripes: int, p: float, floor: float) -> Comparisons:
+    underflow = torch.finfo(result.dtype).tiny ** (1 / p)  # the value whose power float32 just holds
+    yield close(
+        "the output", result, gem.gem_forward.reference(x.double(), stripes, p, floor), underflow / OF_THE_TERMS
+    )
+
+
+def gem_grad(result: Tensor, x: Tensor, out: Tensor, grad: Tensor, p: float, floor: float) -> Comparisons:
+    exact, terms = (gem.gem_grad.reference(*widened((x, out, g)), p, floor) for g in (grad, grad.abs()))
+    yield close("the gradient", result, exact, terms)
+
+
+def augment_images(result: Tensor, *args: Any) -> Comparisons:
+    exact = images.augment_images.reference(*widened(args[:-1]), torch.float64)
+    yield close("the images", result, exact, exact.abs().max())
+
+
+def mix_regions(result: Tensor, pairs: Tensor, ratios: Tensor) -> Comparisons:
+    exact = images.mix_regions.reference(*widened((pairs, ratios)))
+    yield close("the images", result, exact, pairs.abs().max().double() * (1 + ratios.abs().max()))
+
+
+def space_to_depth(result: Tensor, *args: Any) -> Comparisons:
+    yield Comparison("the output", result, images.space_to_depth.reference(*args))

@@ -1,0 +1,105 @@
+"""Registers an op from its plain version, and sends each call to that or to its Triton kernel."""
+
+import functools
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from mid_fast.ops.choice.schema import Schema
+from mid_fast.ops.choice.tuner import Contest, Tuner
+
+# Not a context variable: autograd runs a GPU's backward pass on another thread.
+_tuner = Tuner("auto")
+
+
+@contextmanager
+def use_kernels(kernels: str | Tuner) -> Iterator[Tuner]:
+    """Runs the ops, in the whole process, on `custom`, `library` or `auto` kernels."""
+    global _tuner
+    before, _tuner = _tuner, Tuner(kernels) if isinstance(kernels, str) else kernels
+    try:
+        yield _tuner
+    finally:
+        _tuner = before
+
+
+def kernel_mode() -> str:
+    return _tuner.mode
+
+
+def library_only() -> bool:
+    return _tuner.mode == "library"
+
+
+@functools.cache
+def has_triton(device: torch.device) -> bool:
+    if device.type != "cuda" or not find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        return True
+    logging.getLogger(__name__).warning(
+        "Triton needs a C compiler and none was found, so mid_fast uses the slower library kernels. "
+        "Install one (Debian, Ubuntu: apt install gcc), or name yours in CC."
+    )
+    return False
+
+
+def uses_triton(device: torch.device) -> bool:
+    """A CPU runs torch's own kernels, unless its tuner says that something stands in for a GPU."""
+    if device.type == "cpu":
+        return _tuner.on_cpu
+    return not library_only() and has_triton(device)
+
+
+class KernelOp:
+    """`torch.ops.mid_fast.<name>`, made from its plain version and called with the same arguments, bundles included.
+
+    The plain version is the reference, the library path and the fake-tensor rule. The launcher of the same name and
+    arguments in `mid_fast.kernels.<module>` is the custom path, and the function of that name in `checks` judges it.
+    """
+
+    def __init__(self, reference: Callable[..., Any], module: str, has_kernel: Callable[..., bool]) -> None:
+        self.reference, self.name = reference, reference.__name__
+        self._module, self._has_kernel, self.schema = module, has_kernel, Schema(reference)
+        self.registered = torch.library.custom_op(
+            f"mid_fast::{self.name}", self._run, mutates_args=(), schema=self.schema.text
+        )
+        self.registered.register_fake(self._fake)
+        KERNEL_OPS[self.name] = self
+
+    def __call__(self, *args: Any) -> Any:
+        return self.schema.bundle_result(self.registered(*self.schema.flatten(args)))
+
+    @functools.cached_property
+    def contest(self) -> Contest:
+        """Imports Triton."""
+        launcher = getattr(import_module(f"mid_fast.kernels.{self._module}"), self.name)
+        tilings = [functools.partial(launcher, tiling=tiling) for tiling in getattr(launcher, "tilings", ())]
+        check = getattr(import_module("mid_fast.ops.choice.checks"), self.name)
+        return Contest(self.name, self.reference, tilings or [launcher], check)
+
+    def _run(self, *flat: Any) -> Any:
+        first, args = flat[0], self.schema.bundle_arguments(flat)
+        with torch.autocast(first.device.type, enabled=False), torch.cuda.device_of(first):
+            suits = first.dtype != torch.float64 and first.numel() and self._has_kernel(*args)
+            return _tuner.call(self.contest, args) if suits and uses_triton(first.device) else self.reference(*args)
+
+    def _fake(self, *flat: Any) -> Any:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            result = self.reference(*self.schema.bundle_arguments(flat))
+        return tuple(result) if isinstance(result, tuple) else result
+
+
+KERNEL_OPS: dict[str, KernelOp] = {}
+
+
+def kernel_op(module: str, has_kernel: Callable[..., bool] = lambda *args: True) -> Callable[..., KernelOp]:
+    """Makes the decorated plain function a `KernelOp`. `has_kernel` says which arguments its launcher can take."""
+    return lambda reference: KernelOp(reference, module, has_kernel)

@@ -1,0 +1,120 @@
+"""A 1×1 convolution and its batch norm, without ever writing the convolution's output.
+
+For Y = X Wᵀ over M pixels, Y's statistics follow from X's, so they are known before the product. With m the mean of
+X's rows, ∘ elementwise, and each vector scaling its output channel:
+
+    T = W (XᵀX / M − m mᵀ)     the covariance of Y with X
+    var = Σ W ∘ T     s = (var + ε)^-½     a = γ s     A = round(a W)
+    out = relu(X Aᵀ + β − A m + shortcut)
+
+Backward, with D the gradient at the ReLU's input:
+
+    dβ = Σ D     P = DᵀX − dβ mᵀ     dγ = s Σ W ∘ P     dW = a (P − s dγ T)
+    dX = (D + [X, 1] F) A     where F = −[s dγ W, dβ − s dγ W m]ᵀ / M is what the statistics feed back
+
+F A is a small matrix, so dX is one product over [D, X]. In a bottleneck block X is a quarter as wide as Y.
+"""
+
+import torch
+from torch import Tensor
+
+from mid_fast.kernels.bundles import (
+    BOOST,
+    FLOOR_SAMPLES,
+    INVERSE,
+    SCALE,
+    SHIFT,
+    Activation,
+    Gate,
+    Gated,
+    GramGrad,
+    GramNorm,
+    Lowered,
+    Moments,
+    Normed,
+    Term,
+)
+from mid_fast.ops.choice.dispatch import kernel_op
+from mid_fast.ops.common import as_maps, as_rows, exact_float32, wide
+from mid_fast.ops.norm import gated, new_table, norm_act, normalised
+
+
+def group_pixels(x: Lowered) -> int:
+    return x.x.numel() // x.floor.numel()
+
+
+@kernel_op("norm")
+def lower(x: Normed, stride: int, groups: int) -> Lowered:
+    """Every `stride`-th row and column of `x`, after its norm and a ReLU if it has a table, less a floor.
+
+    XᵀX / M − m mᵀ has no digits left for a channel whose mean dwarfs its spread. The norm that follows removes any
+    constant, so one may come off first: the least of a few pixels. That is 0 for an ordinary ReLU's output, which
+    stays exact, and within a few spreads of the mean for a near-constant channel.
+    """
+    raw = x.raw[:, :, ::stride, ::stride]
+    rows = normalised(Normed(raw, x.table)).unflatten(0, (groups, -1))
+    rows = rows if x.table is None else rows.relu()
+    samples = torch.arange(FLOOR_SAMPLES, device=raw.device) * (rows.shape[1] - 1) // (FLOOR_SAMPLES - 1)
+    floor = rows.index_select(1, samples).amin(1)
+    return Lowered(as_maps((rows - floor[:, None]).to(raw.dtype), raw), floor)
+
+
+@kernel_op("outer")
+def pixel_moments(left: Tensor, right: Tensor, groups: int) -> Moments:
+    """Each group's sums over its pixels, in float32 or wider."""
+    a, b, dtype = as_rows(left, groups), as_rows(right, groups), wide(left.dtype)
+    with exact_float32(left.device):
+        if left.is_cuda and left.dtype != dtype:  # one by one, since cuBLAS splits a long sum only outside a batch
+            products = torch.stack([torch.mm(x.T, y, out_dtype=dtype) for x, y in zip(a, b, strict=True)])
+        else:
+            products = a.mT.to(dtype) @ b.to(dtype)
+    return Moments(a.sum(1, dtype=dtype), products)
+
+
+@kernel_op("gram")
+def gram_norm(x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> GramNorm:
+    """Folds the norm of x · weightᵀ into the (Cout, Cin) `weight`, given the `moments` of x with itself."""
+    pixels = group_pixels(x)
+    m = moments.sums[:, None] / pixels
+    with exact_float32(weight.device):
+        covariance = weight @ (moments.products / pixels - m.mT * m)
+    mean = (weight * (m + x.floor[:, None])).sum(2)
+    table = new_table(mean, (weight * covariance).sum(2).clamp(min=0), affine, pixels)
+    filters = (table[:, SCALE, :, None] * weight).to(x.x.dtype)
+    table[:, SHIFT] -= (filters * m).sum(2)
+    return GramNorm(filters.contiguous(), table, covariance.contiguous())
+
+
+def _value(term: Term) -> Tensor:
+    if term.filters is None or term.table is None:
+        return term.x
+    bias = term.table[:, None, SHIFT].to(term.x.dtype)
+    return as_maps(torch.baddbmm(bias, as_rows(term.x, term.filters.shape[0]), term.filters.mT), term.x)
+
+
+@kernel_op("join")
+def gram_join(main: Term, shortcut: Term) -> Activation:
+    """relu(main + shortcut)."""
+    return norm_act(Normed(_value(main)), Normed(_value(shortcut)))
+
+
+@kernel_op("gram")
+def gram_norm_grad(cross: Moments, sums: Tensor, weight: Tensor, norm: GramNorm, pixels: int) -> GramGrad:
+    """From the moments of D with X, and X's own `sums` over each group's `pixels`."""
+    m, d_beta = sums[:, None] / pixels, cross.sums[..., None]
+    inverse, scale = norm.table[:, INVERSE, :, None], norm.table[:, SCALE, :, None]
+    centred = cross.products - d_beta * m
+    d_gamma = inverse * (weight * centred).sum(2, keepdim=True)
+    d_weight = (scale * (centred - inverse * d_gamma * norm.covariance)).sum(0)
+    slopes = (-BOOST / pixels * inverse * d_gamma * weight).to(norm.filters.dtype)
+    offset = -BOOST / pixels * d_beta - (slopes * m).sum(2, keepdim=True)
+    feedback = torch.cat([slopes, offset.to(slopes.dtype)], 2).mT.contiguous()
+    return GramGrad(d_weight, torch.stack([d_gamma[..., 0], cross.sums], 1), feedback)
+
+
+@kernel_op("join")
+def gram_input_grad(grad: Tensor, x: Tensor, filters: Tensor, correction: Tensor, gate: Gate) -> Gated:
+    """dX, taken on through the `gate`. `correction`, (G, Cin + 1, Cin), is the feedback times the filters."""
+    groups = filters.shape[0]
+    rows = torch.baddbmm(correction[:, -1:], as_rows(x, groups), correction[:, :-1], beta=1 / BOOST, alpha=1 / BOOST)
+    return gated(as_maps(rows.baddbmm_(as_rows(grad, groups), filters), x), gate)

@@ -1,0 +1,152 @@
+"""Each kernel against its op's float64 plain version, by the check that a GPU runs; and that check against faults.
+
+`test_equations.py` holds the plain versions to an independent transcription. Here the calls are taken one by one,
+since over a whole step half precision flips ReLUs and hides everything else.
+"""
+
+import functools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from mid_fast import ops
+from mid_fast.kernels.bundles import Window
+from mid_fast.model.backends.fused import Fused
+from mid_fast.ops.choice.bounds import first_fault
+from mid_fast.ops.choice.dispatch import KERNEL_OPS
+from mid_fast.ops.choice.tuner import signature
+from mid_fast.ops.common import exact_float32
+from mid_fast.training.step import Objective
+from tests.helpers import DTYPES, tiny_config
+from tests.test_fused_ops import image_inputs
+
+pytest.importorskip("triton")
+
+NETWORKS = [  # whole tiles and ragged ones, several tiles each way, and more pixels than one share of a sum
+    {"backbone": "resnet50", "blocks": (2, 1), "channels": 64, "height": 40, "width": 28},
+    {"backbone": "resnet50", "blocks": (1, 1), "channels": 24, "height": 19, "width": 17, "mixup": "none", "n_d": 0},
+    {"blocks": (1, 1), "channels": 16, "norm": "shared", "height": 54, "width": 42, "agent_channels": 16},
+]
+
+
+class Calls(TorchDispatchMode):
+    """Collects the arguments of the kernel ops, one call for each shape but the batch's size."""
+
+    def __init__(self):
+        super().__init__()
+        self.by_op = {name: {} for name in KERNEL_OPS}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if (name := op.overloadpacket.__name__) in KERNEL_OPS and op.namespace == "mid_fast":
+            bundled = KERNEL_OPS[name].schema.bundle_arguments(tree_map_only(torch.Tensor, torch.detach, args))
+            key = signature(name, tree_map_only(torch.Tensor, lambda t: t[:1], bundled))
+            self.by_op[name].setdefault(key, bundled)
+        return op(*args, **(kwargs or {}))
+
+
+@functools.cache
+def calls(dtype):
+    with torch.random.fork_rng(), ops.use_kernels("library"), Calls() as seen:
+        torch.manual_seed(0)
+        for settings in NETWORKS:
+            objective = Objective(tiny_config(**settings, identities=2, instances=1), 3)
+            for parameter in objective.parameters():
+                parameter.data += 0.05 * torch.randn_like(parameter)
+            images = torch.randn(4, 3, *objective.config.size).to(dtype)
+            objective(images, torch.tensor([2, 0]), torch.rand(2, 6), Fused())[0].backward()
+        ops.norm.norm_table(torch.randn(4, 13, 9, 9).to(dtype), torch.randn(2, 2, 13))
+        ops.augment(*image_inputs("cpu"), dtype)
+    return {name: list(found.values()) for name, found in seen.by_op.items()}
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"])
+def triton_device(request):
+    with ops.use_kernels("library"):  # for the plain versions; the launchers are called directly
+        yield torch.device(request.param)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("name", KERNEL_OPS)
+def test_every_tiling_passes_its_check(name, dtype, triton_device):
+    if dtype == torch.bfloat16 and triton_device.type == "cpu":
+        pytest.skip("Triton's interpreter has no true bfloat16")
+    contest = KERNEL_OPS[name].contest
+    assert calls(dtype)[name]
+    for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), calls(dtype)[name]):
+        for tiling in contest.tilings:
+            result = tiling(*args)
+            assert first_fault(contest.check, result, args) is None, signature(name, args)
+            assert layout(result) == layout(contest.reference(*args))
+
+
+def layout(result):
+    def of(tensor):
+        return (
+            tensor.dtype,
+            tensor.shape,
+            [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1],
+        )
+
+    return [leaf if leaf is None else of(leaf) for leaf in tree_flatten(result)[0]]
+
+
+def faults(tensor):
+    """Each a plausible slip, confined to a small part of the output."""
+
+    def changed(change):
+        copy = tensor.clone(memory_format=torch.preserve_format)
+        change(copy.as_strided([copy.numel()], [1]))
+        return copy
+
+    flat = tensor.as_strided([tensor.numel()], [1])
+    if not tensor.is_floating_point():
+        yield changed(lambda values: values[-1:].bitwise_xor_(1))
+        return
+    largest = flat.abs().argmax()
+    yield changed(lambda values: values[largest].add_(values[largest] / 10 or 0.1))
+    yield changed(lambda values: values[-1:].fill_(torch.nan))
+
+
+# These plain versions round to half precision midway, as no kernel does, so they cannot stand in for a right kernel.
+ROUND_MIDWAY = {"conv_filter_grad", "conv_input_grad", "gram_join", "gram_input_grad", "norm_pool_grad"}
+RIGHT_RESULTS = [(name, torch.float32) for name in KERNEL_OPS]
+RIGHT_RESULTS += [(name, torch.bfloat16) for name in KERNEL_OPS if name not in ROUND_MIDWAY]
+
+
+@pytest.mark.parametrize(("name", "dtype"), RIGHT_RESULTS, ids=str)
+def test_a_check_finds_one_wrong_value_in_any_output(name, dtype):
+    check = KERNEL_OPS[name].contest.check
+    for args in calls(dtype)[name][:3]:
+        with ops.use_kernels("library"):
+            result = KERNEL_OPS[name].reference(*args)
+            assert first_fault(check, result, args) is None
+            outputs, structure = tree_flatten(result)
+            for index, output in enumerate(outputs):
+                for wrong in () if output is None else faults(output):
+                    planted = tree_unflatten([*outputs[:index], wrong, *outputs[index + 1 :]], structure)
+                    assert first_fault(check, planted, args), f"output {index} of {signature(name, args)}"
+
+
+def truncated_to_tf32(x):
+    return (x.view(torch.int32) & -(1 << 13)).view(torch.float32)
+
+
+def test_a_float32_stem_may_truncate_to_tf32_only_where_that_is_switched_on():
+    x, window = torch.rand(4, 3, 96, 48) + 1, Window(7, 2, 3)  # a large mean, which the gradient's terms cancel
+    grad = torch.randn(4, 8, 48, 24)
+    args = grad - grad.mean((0, 2, 3), keepdim=True), x, window, 1
+    contest = KERNEL_OPS["conv_filter_grad"].contest
+    result = contest.reference(*map(truncated_to_tf32, args[:2]), *args[2:])
+    assert first_fault(contest.check, result, args) is None
+    with exact_float32(torch.device("cuda")):
+        assert first_fault(contest.check, result, args)
+
+
+@pytest.mark.parametrize("name", KERNEL_OPS)
+def test_opcheck(name, kernel_device):
+    op, differentiable = KERNEL_OPS[name], name in ("gem_forward", "fold_filters")
+    args = op.schema.flatten(calls(torch.float32)[name][-1])
+    args = tree_map_only(torch.Tensor, lambda t: t.to(kernel_device, copy=True).requires_grad_(differentiable), args)
+    torch.library.opcheck(op.registered, args)
