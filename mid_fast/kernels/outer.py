@@ -81,14 +81,14 @@ def conv_filter_grad_kernel(
                 pixel = pixel.to(tl.uint32)
             line = pixel // shape.OW
             y, left = (line % shape.OH * shape.STRIDE).to(tl.int32), (pixel % shape.OW * shape.STRIDE).to(tl.int32)
-            if shape.PAD > 0:  # a negative number is a large unsigned one
-                inside &= ((y + down).to(tl.uint32) < shape.H) & ((left + across).to(tl.uint32) < shape.W)
+            if shape.PAD > 0:  # a negative number is a large unsigned one, and a select is cheaper than an `and`
+                column = tl.where(inside & ((y + down).to(tl.uint32) < shape.H), left + across, -1)
+                inside = column.to(tl.uint32) < shape.W
             if shape.STRIDE > 1 or shape.OH != shape.H:
                 pixel = ((line // shape.OH).to(blocks.INDEX) * shape.H + y) * shape.W + left
-        g = tl.load(a, live & below(m, shape.COUT), 0.0)
+        g = tl.load(a + tl.cast(done, blocks.INDEX) * shape.COUT, live & below(m, shape.COUT), 0.0)
         values = tl.load(b + pixel.to(blocks.INDEX) * shape.CIN, inside, 0.0)
         total = tl.dot(tl.trans(g), values, total, input_precision=blocks.PRECISION)
-        a += blocks.K * shape.COUT
     store_part(out, part, total, tl.trans(m), n, shape.COUT, N)
 
 
@@ -105,12 +105,11 @@ def pixel_moments_kernel(
     a, b = left + (first + k[None, :]) * M + m, right + (first + k[:, None]) * N + n
     total, sums = tl.zeros((blocks.M, blocks.N), tl.float32), tl.zeros((blocks.M, 16), tl.float32)
     for done in range(0, count, blocks.K):
-        live = k < count - done
-        transposed, values = tl.load(a, live[None, :] & below(m, M), 0.0), tl.load(b, live[:, None] & below(n, N), 0.0)
+        live, skip = k < count - done, tl.cast(done, blocks.INDEX)
+        transposed = tl.load(a + skip * M, live[None, :] & below(m, M), 0.0)
+        values = tl.load(b + skip * N, live[:, None] & below(n, N), 0.0)
         total = tl.dot(transposed, values, total, input_precision=blocks.PRECISION)
         sums = add_column_sums(sums, transposed, blocks.PRECISION)
-        a += blocks.K * M
-        b += blocks.K * N
     store_part(out.products, part, total, m, n, M, N)
     if start == 0:
         store_column_sums(out.sums, part, sums, m, M)

@@ -60,10 +60,9 @@ def pointwise_product(
     # The grid is flat, so this is K. Knowing it, LLVM unrolls a short loop, which then spills on sm_80.
     for first in range(0, K if K <= blocks.K else K * tl.num_programs(2), blocks.K):
         real = below(first + k, K)
-        left, right = tl.load(a, rows.live & real[None, :], 0.0), tl.load(b, real[:, None] & below(n, N), 0.0)
-        total = tl.dot(left, right, total, input_precision=blocks.PRECISION)
-        a += blocks.K
-        b += blocks.K if TRANSPOSE else blocks.K * N
+        values = tl.load(a + first, rows.live & real[None, :], 0.0)
+        weights = tl.load(b + (first if TRANSPOSE else first * N), real[:, None] & below(n, N), 0.0)
+        total = tl.dot(values, weights, total, input_precision=blocks.PRECISION)
     return total
 
 

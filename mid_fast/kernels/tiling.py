@@ -12,7 +12,8 @@ from mid_fast.kernels.bundles import uses_tf32
 
 _LEAST = 16  # the tensor cores' smallest side
 _ALL_REGISTERS = 255  # left to itself, ptxas spills a few values to stay at a round number
-_SHARED_BYTES = 99 * 1024  # the least that a card of compute capability 8.0 or later gives a program
+# The least that a card gives a program. Such cards keep one stage in registers; sm_90 does not, but has 227 KiB.
+_SHARED_BYTES = 99 * 1024
 
 
 class Tiling(NamedTuple):
@@ -59,5 +60,5 @@ def fit(tiling: Tiling, sides: tuple[int, int, int], *tensors: Tensor, exact: bo
         "blocks": Blocks(m, n, k, "tf32x3" if split else "tf32", index),
         "maxnreg": _ALL_REGISTERS,
         "num_warps": tiling.warps if m * n >= 128 * 128 else 4,
-        "num_stages": min(tiling.stages, _SHARED_BYTES // ((m + n) * k * tensors[0].element_size())),
+        "num_stages": min(tiling.stages, 1 + _SHARED_BYTES // ((m + n) * k * tensors[0].element_size())),
     }
