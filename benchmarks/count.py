@@ -112,7 +112,7 @@ def _cost(launch, code):
     if not code:
         return cost
     (m, n, k), warps = named["blocks"][:3], named["num_warps"]
-    products = m * (n + work.extra_columns) * k * work.trips * (3 if work.rate == "tf32x3" else 1)
+    products = m * (work.depth or n * k) * work.trips * (3 if work.rate == "tf32x3" else 1)
     issued = math.prod(launch.grid) * warps * code.instructions(products / warps)
     sizes = " + ".join(str(stretch.instructions) for stretch in (code.straight, *code.loops))
     detail = (

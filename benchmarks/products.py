@@ -9,7 +9,7 @@ class Work(NamedTuple):
     trips: float  # of the main loops together, for the average program
     detail: str
     rate: str = "16-bit"
-    extra_columns: int = 0  # that each trip multiplies, beside its tile's
+    depth: int | None = None  # the products that a trip makes for each row of its tile, if not the tile's n × k
 
 
 def _elements(buffer):
@@ -35,7 +35,12 @@ def work_of(kind, named, grid):
             return _convolution(shape, named["grad"], ceil(named["pixels"] / step) / grid[1])
         case "pixel_moments":
             flops = 2 * _elements(named["left"]) * (named["N"] + 1)
-            return Work(flops, ceil(named["pixels"] / step) / grid[1], f"{named['M']}×{named['N']}", extra_columns=16)
+            return Work(
+                flops,
+                ceil(named["pixels"] / step) / grid[1],
+                f"{named['M']}×{named['N']}",
+                depth=(named["blocks"].N + 16) * step,
+            )
         case "gram_join":
             depths = [named["K"], *[named["SHORTCUT_K"]] * (named["shortcut"].filters is not None)]
             flops = 2 * _elements(named["result"].out) * sum(depths)
@@ -44,6 +49,14 @@ def work_of(kind, named, grid):
             depths = [named["N"], named["K"]]
             flops = 2 * _elements(named["out"]) * sum(depths)
             return Work(flops, sum(ceil(depth / step) for depth in depths), f"{depths}→{named['N']}")
+        case "seam_forward":
+            sides = named["NARROW"] + named["SHORTCUT"] * (named["shortcut"].filters is not None) + named["NEXT"]
+            flops, columns = 2 * _elements(named["result"].out) * sides, named["blocks"].N
+            return Work(flops, ceil(named["WIDE"] / columns), f"{named['WIDE']}→{named['NEXT']}", depth=columns * sides)
+        case "seam_grad":
+            sides, trips = 2 * shape.COUT + named["NARROW"], ceil(named["pixels"] / step) / grid[1]
+            flops = 2 * _elements(named["out"]) * (sides + 1)
+            return Work(flops, trips, f"{shape.CIN}→{shape.COUT}", depth=(sides + 16) * step)
         case "gram_norm":
             flops = 2 * _elements(named["out"].covariance) * named["CIN"]
             return Work(flops, ceil(named["CIN"] / step), f"{named['CIN']}→{named['COUT']}", "tf32x3")

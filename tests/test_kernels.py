@@ -25,7 +25,7 @@ from tests.test_fused_ops import image_inputs
 pytest.importorskip("triton")
 
 NETWORKS = [  # whole tiles and ragged ones, several tiles each way, and more pixels than one share of a sum
-    {"backbone": "resnet50", "blocks": (2, 1), "channels": 64, "height": 40, "width": 28},
+    {"backbone": "resnet50", "blocks": (2, 2, 1), "channels": 64, "height": 40, "width": 28},
     {"backbone": "resnet50", "blocks": (1, 1), "channels": 24, "height": 19, "width": 17, "mixup": "none", "n_d": 0},
     {"blocks": (1, 1), "channels": 16, "norm": "shared", "height": 54, "width": 42, "agent_channels": 16},
 ]
@@ -73,8 +73,9 @@ def test_every_tiling_passes_its_check(name, dtype, triton_device):
     if dtype == torch.bfloat16 and triton_device.type == "cpu":
         pytest.skip("Triton's interpreter has no true bfloat16")
     contest = KERNEL_OPS[name].contest
-    assert calls(dtype)[name]
-    for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), calls(dtype)[name]):
+    suitable = [args for args in calls(dtype)[name] if KERNEL_OPS[name].has_kernel(*args)]
+    assert suitable
+    for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), suitable):
         for tiling in contest.tilings:
             result = tiling(*args)
             assert first_fault(contest.check, result, args) is None, signature(name, args)
@@ -110,7 +111,15 @@ def faults(tensor):
 
 
 # These plain versions round to half precision midway, as no kernel does, so they cannot stand in for a right kernel.
-ROUND_MIDWAY = {"conv_filter_grad", "conv_input_grad", "gram_join", "gram_input_grad", "norm_pool_grad"}
+ROUND_MIDWAY = {
+    "conv_filter_grad",
+    "conv_input_grad",
+    "gram_join",
+    "gram_input_grad",
+    "norm_pool_grad",
+    "seam_forward",
+    "seam_grad",
+}
 RIGHT_RESULTS = [(name, torch.float32) for name in KERNEL_OPS]
 RIGHT_RESULTS += [(name, torch.bfloat16) for name in KERNEL_OPS if name not in ROUND_MIDWAY]
 

@@ -123,3 +123,21 @@ class GramGrad(NamedTuple):
     d_weight: Tensor
     d_affine: Tensor
     feedback: Tensor  # (G, Cin + 1, Cout): a pixel's gradient gains [x, 1] · feedback / BOOST
+
+
+class Seam(NamedTuple):
+    """A block's `Activation`, and the `Normed` output of the next block's first 1×1."""
+
+    out: Tensor
+    mask: Tensor
+    raw: Tensor
+    table: Tensor
+
+
+class SeamGrad(NamedTuple):
+    """The gradients at a seam's ReLU and of its 1×1's filters, and the first's `Moments` with the join's input."""
+
+    grad: Tensor
+    d_filters: Tensor
+    sums: Tensor
+    products: Tensor

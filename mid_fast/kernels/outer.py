@@ -115,21 +115,24 @@ def pixel_moments_kernel(
         store_column_sums(out.sums, part, sums, m, M)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def add_parts_kernel(
-    parts: tl.tuple, results: tl.tuple, count: tl.int32, SIZES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
-    """results[i][group] = Σ parts[i][group, part], over `count` parts. The programs take the results in turn."""
-    group, start = tl.program_id(1).to(tl.int64), tl.program_id(0) * WIDTH
+    parts: tl.tuple, results: tl.tuple, counts: tl.tuple, GROUPS: tl.constexpr, SIZES: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """results[i][group] = Σ parts[i][group, part], over counts[i] parts. The programs take the results in turn."""
+    program = tl.program_id(0).to(tl.int64)
     for i in tl.static_range(len(parts)):
-        if (start >= 0) & (start < SIZES[i]):
-            index, total = channels(start, WIDTH), tl.zeros((HEIGHT, WIDTH), tl.float32)
-            for first in range(0, count, HEIGHT):
+        blocks = (SIZES[i] + WIDTH - 1) // WIDTH
+        if (program >= 0) & (program < GROUPS[i] * blocks):
+            group, index = program // blocks, channels(program % blocks * WIDTH, WIDTH)
+            total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+            for first in range(0, counts[i], HEIGHT):
                 part = first + tl.arange(0, HEIGHT)[:, None]
-                pointers = parts[i] + (group * count + part) * SIZES[i] + index
-                total += tl.load(pointers, (part < count) & below(index, SIZES[i]), 0.0)
+                pointers = parts[i] + (group * counts[i] + part) * SIZES[i] + index
+                total += tl.load(pointers, (part < counts[i]) & below(index, SIZES[i]), 0.0)
             tl.store(results[i] + group * SIZES[i] + index, tl.sum(total, 0, keep_dims=True), below(index, SIZES[i]))
-        start -= (SIZES[i] + WIDTH - 1) // WIDTH * WIDTH
+        program -= GROUPS[i] * blocks
 
 
 class Shares(NamedTuple):
@@ -161,14 +164,16 @@ class Shares(NamedTuple):
 
 def add_parts(*parts: Tensor) -> list[Tensor]:
     """Sums each of the (G, parts, ...) tensors over its parts, all in one launch."""
-    groups, count = parts[0].shape[:2]
-    if count == 1:
+    groups, counts = zip(*(tensor.shape[:2] for tensor in parts), strict=True)
+    if max(counts) == 1:
         return [tensor[:, 0] for tensor in parts]
-    results = [tensor.new_empty(groups, *tensor.shape[2:]) for tensor in parts]
-    sizes, height = tuple(result[0].numel() for result in results), min(triton.next_power_of_2(count), 64)
+    results = [tensor.new_empty(len(tensor), *tensor.shape[2:]) for tensor in parts]
+    sizes, height = tuple(result[0].numel() for result in results), min(triton.next_power_of_2(min(counts)), 64)
     width = _ADDED_AT_ONCE // height
-    grid = sum(triton.cdiv(size, width) for size in sizes), groups
-    launch(add_parts_kernel, grid, parts, tuple(results), count, SIZES=sizes, HEIGHT=height, WIDTH=width)
+    grid = (sum(len(result) * triton.cdiv(result[0].numel(), width) for result in results),)
+    launch(
+        add_parts_kernel, grid, parts, tuple(results), counts, GROUPS=groups, SIZES=sizes, HEIGHT=height, WIDTH=width
+    )
     return results
 
 

@@ -53,8 +53,13 @@ def rounded_for(out: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_operand(x: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(x + rows.index * C + c, rows.live & below(c, C), 0.0)
+
+
+@triton.jit
 def load_tile(x: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.load(x + rows.index * C + c, rows.live & below(c, C), 0.0).to(tl.float32)
+    return load_operand(x, rows, c, C).to(tl.float32)
 
 
 @triton.jit

@@ -34,6 +34,7 @@ class Blocks(NamedTuple):
     K: int
     PRECISION: str  # of float32 operands
     INDEX: Any  # the dtype of offsets
+    STAGES: int
 
 
 def tilings(*options: Tiling) -> Callable[[Any], Any]:
@@ -56,9 +57,10 @@ def fit(tiling: Tiling, sides: tuple[int, int, int], *tensors: Tensor, exact: bo
     m, n, k = (max(min(block, triton.next_power_of_2(side)), _LEAST) for block, side in zip(most, sides, strict=True))
     split = tensors[0].dtype == torch.float32 and (exact or not uses_tf32(torch.float32))
     index = tl.int64 if max(tensor.numel() for tensor in tensors) >= 1 << 30 else tl.int32
+    stages = min(tiling.stages, 1 + _SHARED_BYTES // ((m + n) * k * tensors[0].element_size()))
     return {
-        "blocks": Blocks(m, n, k, "tf32x3" if split else "tf32", index),
+        "blocks": Blocks(m, n, k, "tf32x3" if split else "tf32", index, stages),
         "maxnreg": _ALL_REGISTERS,
-        "num_warps": tiling.warps if m * n >= 128 * 128 else 4,
-        "num_stages": min(tiling.stages, 1 + _SHARED_BYTES // ((m + n) * k * tensors[0].element_size())),
+        "num_warps": tiling.warps if (m, n) == tiling[:2] else 4,
+        "num_stages": stages,
     }

@@ -30,6 +30,8 @@ from mid_fast.kernels.bundles import (
     Moments,
     Normed,
     Pooled,
+    Seam,
+    SeamGrad,
     Term,
     Window,
 )
@@ -195,6 +197,20 @@ def gram_join(result: Activation, main: Term, shortcut: Term) -> Comparisons:
 def gram_input_grad(result: Gated, *args: Any) -> Comparisons:
     exact, terms = _exact_and_terms(gram.gram_input_grad, *args[:-1], Gate())
     yield from _gated(result, exact.grad, terms.grad, args[-1])
+
+
+def seam_forward(result: Seam, main: Term, shortcut: Term, filters: Tensor, affine: Tensor) -> Comparisons:
+    yield from gram_join(Activation(result.out, result.mask), main, shortcut)
+    yield from conv_forward(Normed(result.raw, result.table), result.out, filters, affine, Window(1))
+
+
+def seam_grad(
+    result: SeamGrad, d_y: Tensor, filters: Tensor, bypass: Bypass, joined: Activation, main: Term
+) -> Comparisons:
+    size, window = list(joined.out.shape[2:]), Window(1)
+    yield from conv_input_grad(Gated(result.grad), d_y, filters, window, size, bypass, Gate(joined.mask))
+    yield from conv_filter_grad(result.d_filters, d_y, joined.out, window, 1)
+    yield from pixel_moments(Moments(result.sums, result.products), result.grad, main.x, len(result.sums))
 
 
 def fold_filters(result: Tensor, *args: Tensor) -> Comparisons:

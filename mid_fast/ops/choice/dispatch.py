@@ -67,7 +67,7 @@ class KernelOp:
 
     def __init__(self, reference: Callable[..., Any], module: str, has_kernel: Callable[..., bool]) -> None:
         self.reference, self.name = reference, reference.__name__
-        self._module, self._has_kernel, self.schema = module, has_kernel, Schema(reference)
+        self._module, self.has_kernel, self.schema = module, has_kernel, Schema(reference)
         self.registered = torch.library.custom_op(
             f"mid_fast::{self.name}", self._run, mutates_args=(), schema=self.schema.text
         )
@@ -88,7 +88,7 @@ class KernelOp:
     def _run(self, *flat: Any) -> Any:
         first, args = flat[0], self.schema.bundle_arguments(flat)
         with torch.autocast(first.device.type, enabled=False), torch.cuda.device_of(first):
-            suits = first.dtype != torch.float64 and first.numel() and self._has_kernel(*args)
+            suits = first.dtype != torch.float64 and first.numel() and self.has_kernel(*args)
             return _tuner.call(self.contest, args) if suits and uses_triton(first.device) else self.reference(*args)
 
     def _fake(self, *flat: Any) -> Any:

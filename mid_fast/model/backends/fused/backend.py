@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mid_fast.kernels.bundles import Bypass, Gate, Normed, Term, Window
+from mid_fast.kernels.bundles import Bypass, Gate, Gated, Moments, Normed, Term, Window
 from mid_fast.modality import PAIR
 from mid_fast.model.backends.base import Backend, Branch
-from mid_fast.model.backends.fused.nodes import Node
+from mid_fast.model.backends.fused.nodes import Join, Node
 from mid_fast.model.backends.fused.tape import Tape, attached
 from mid_fast.model.backends.fused.weights import Layer, RunningStatistics, Weights, weights_of, window_of
 from mid_fast.model.layers import ConvNorm
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
 from mid_fast.ops.gem import FLOOR, gem_forward, gem_grad
-from mid_fast.ops.gram import gram_input_grad, gram_join, gram_norm, gram_norm_grad, group_pixels, lower, pixel_moments
+from mid_fast.ops.gram import gram_input_grad, gram_norm, gram_norm_grad, group_pixels, lower, pixel_moments
 from mid_fast.ops.images import space_to_depth
 from mid_fast.ops.norm import gated, norm_act, norm_input_grad
 from mid_fast.ops.pool import norm_pool, norm_pool_grad
@@ -105,7 +105,7 @@ class Fused(Backend[Node]):
         self._tape.record(backward)
         return out
 
-    def _folded(self, unit: ConvNorm, source: Normed, modalities: slice) -> tuple[Term, Callable[..., Any]]:
+    def _folded(self, unit: ConvNorm, source: Normed, modalities: slice) -> tuple[Term, Callable[..., Gated]]:
         """A 1×1 unit as a term of a sum, and the step that takes the sum's gradient back through it and a gate."""
         layer = self._layer(unit, modalities)
         weight, groups = layer.filters[0].flatten(1), len(layer.affine)
@@ -114,8 +114,8 @@ class Fused(Backend[Node]):
         norm, sums = gram_norm(x, moments, weight, layer.affine), moments.sums
         self._statistics.note(unit, modalities, norm.table)
 
-        def backward(grad: Tensor, gate: Gate) -> Any:
-            cross = pixel_moments(grad, x.x, groups)
+        def backward(grad: Tensor, gate: Gate, cross: Moments | None = None) -> Gated:
+            cross = cross or pixel_moments(grad, x.x, groups)
             d_weight, d_affine, feedback = gram_norm_grad(cross, sums, weight, norm, group_pixels(x))
             layer.add_gradients(d_weight.view(layer.filters.shape), d_affine)
             # Feedback · filters is the input gradient of a 1×1 convolution, with the feedback's rows for pixels.
@@ -132,12 +132,11 @@ class Fused(Backend[Node]):
         if shortcut.unit is not None:
             other, back_through_shortcut = self._folded(shortcut.unit, Normed(other.x), modalities)
             stride = shortcut.unit.conv.stride
-        values, mask = gram_join(term, other)
-        out = Node(Gate(mask), values)
+        out = Join(term, other)
 
         def backward() -> None:
             grad = out.take_gradient().grad
-            x.gradient = back_through_unit(grad, x.gate)
+            x.gradient = back_through_unit(grad, x.gate, out.cross)
             shortcut.x.bypass = Bypass(
                 back_through_shortcut(grad, Gate()).grad if back_through_shortcut else grad, stride
             )

@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
-from mid_fast.kernels.bundles import Bypass, Gate, Gated, Normed
+from mid_fast.kernels.bundles import Activation, Bypass, Gate, Gated, Moments, Normed, Term
 from mid_fast.model.backends.fused.weights import Layer
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
+from mid_fast.ops.gram import gram_join
 from mid_fast.ops.norm import norm_act
+from mid_fast.ops.seam import seam_forward, seam_grad
 
 
 class Node:
@@ -54,3 +56,30 @@ class Node:
         gradient, self.gradient = self.gradient, None
         assert gradient is not None
         return gradient
+
+
+class Join(Node):
+    """A bottleneck block's output. The next block's first 1×1 shares a pass over it each way, with a seam op."""
+
+    def __init__(self, main: Term, shortcut: Term) -> None:
+        super().__init__(Gate())
+        self._main, self._shortcut = main, shortcut
+        self.cross: Moments | None = None  # of the gradient with the main term's input, if a seam has summed them
+
+    def _compute(self) -> Tensor:
+        values, mask = gram_join(self._main, self._shortcut)
+        self.gate = Gate(mask)
+        return values
+
+    def convolve(self, layer: Layer) -> Normed:
+        if self._values is not None:
+            return super().convolve(layer)
+        self._values, mask, *y = seam_forward(self._main, self._shortcut, layer.filters, layer.affine)
+        self.gate = Gate(mask)
+        return Normed(*y)
+
+    def convolve_backward(self, layer: Layer, d_y: Tensor) -> Tensor:
+        bypass, joined = self._take_bypass(), Activation(self.values, self.gate.mask)
+        grad, d_filters, *cross = seam_grad(d_y, layer.filters, bypass, joined, self._main)
+        self.gradient, self.cross = Gated(grad), Moments(*cross)
+        return d_filters
