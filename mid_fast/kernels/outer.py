@@ -51,6 +51,25 @@ def store_column_sums(out: tl.tensor, part: tl.tensor, sums: tl.tensor, m: tl.te
     store_part(out, part, tl.sum(sums, 1, keep_dims=True) / 16, m, tl.zeros((1, 1), tl.int32), M, 1)
 
 
+@triton.jit
+def _load_under_taps(
+    x: tl.tensor, pixel: tl.tensor, down: tl.tensor, across: tl.tensor, inside: tl.tensor,
+    shape: tl.constexpr, INDEX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """For a column of output pixels, the input at each column's tap. `x` is offset by the taps already."""
+    if not shape.POINTWISE:
+        if INDEX == tl.int32:  # unsigned division by a constant is a multiplication and a shift
+            pixel = pixel.to(tl.uint32)
+        line = pixel // shape.OW
+        top, left = (line % shape.OH * shape.STRIDE).to(tl.int32), (pixel % shape.OW * shape.STRIDE).to(tl.int32)
+        if shape.PAD > 0:  # a negative number is a large unsigned one, and a select is cheaper than an `and`
+            column = tl.where(inside & ((top + down).to(tl.uint32) < shape.H), left + across, -1)
+            inside = column.to(tl.uint32) < shape.W
+        if shape.STRIDE > 1 or shape.OH != shape.H:
+            pixel = ((line // shape.OH).to(INDEX) * shape.H + top) * shape.W + left
+    return tl.load(x + pixel.to(INDEX) * shape.CIN, inside, 0.0)
+
+
 @jit_product
 def conv_filter_grad_kernel(
     grad: tl.tensor, x: tl.tensor, out: tl.tensor, pixels: tl.int32, share: tl.int32, part_size: tl.int64,
@@ -72,22 +91,16 @@ def conv_filter_grad_kernel(
     if shape.STACK > 1:
         b += n // shape.CIN % shape.STACK * part_size
 
-    total = tl.zeros((blocks.M, blocks.N), tl.float32)
-    for done in range(0, count, blocks.K):
-        live, pixel = k < count - done, first + done + k
-        inside = live & below(n, N)
-        if not shape.POINTWISE:
-            if tl.int32 == blocks.INDEX:  # unsigned division by a constant is a multiplication and a shift
-                pixel = pixel.to(tl.uint32)
-            line = pixel // shape.OW
-            y, left = (line % shape.OH * shape.STRIDE).to(tl.int32), (pixel % shape.OW * shape.STRIDE).to(tl.int32)
-            if shape.PAD > 0:  # a negative number is a large unsigned one, and a select is cheaper than an `and`
-                column = tl.where(inside & ((y + down).to(tl.uint32) < shape.H), left + across, -1)
-                inside = column.to(tl.uint32) < shape.W
-            if shape.STRIDE > 1 or shape.OH != shape.H:
-                pixel = ((line // shape.OH).to(blocks.INDEX) * shape.H + y) * shape.W + left
-        g = tl.load(a + tl.cast(done, blocks.INDEX) * shape.COUT, live & below(m, shape.COUT), 0.0)
-        values = tl.load(b + pixel.to(blocks.INDEX) * shape.CIN, inside, 0.0)
+    # A ragged last trip goes first and by itself, so that the loop has no pixel to test against the end.
+    total, whole = tl.zeros((blocks.M, blocks.N), tl.float32), count // blocks.K * blocks.K
+    if whole < count:
+        live = whole + k < count
+        g = tl.load(a + whole.to(blocks.INDEX) * shape.COUT, live & below(m, shape.COUT), 0.0)
+        values = _load_under_taps(b, first + whole + k, down, across, live & below(n, N), shape, blocks.INDEX)
+        total = tl.dot(tl.trans(g), values, total, input_precision=blocks.PRECISION)
+    for done in range(0, whole, blocks.K):
+        g = tl.load(a + tl.cast(done, blocks.INDEX) * shape.COUT, below(m, shape.COUT), 0.0)
+        values = _load_under_taps(b, first + done + k, down, across, below(n, N), shape, blocks.INDEX)
         total = tl.dot(tl.trans(g), values, total, input_precision=blocks.PRECISION)
     store_part(out, part, total, tl.trans(m), n, shape.COUT, N)
 

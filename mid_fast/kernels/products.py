@@ -46,6 +46,12 @@ def program_tile(N: tl.constexpr, blocks: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def opaque(END: tl.constexpr) -> tl.tensor:
+    """END, for a grid of depth 1. A short loop whose end LLVM knows is unrolled, and then spills on sm_80."""
+    return END * tl.num_programs(2)
+
+
+@triton.jit
 def pointwise_product(
     total: tl.tensor, x: tl.tensor, matrix: tl.tensor, rows: Rows, n: tl.tensor,
     K: tl.constexpr, N: tl.constexpr, TRANSPOSE: tl.constexpr, blocks: tl.constexpr,
@@ -57,8 +63,7 @@ def pointwise_product(
         b = matrix + n * K + k[:, None]
     else:
         b = matrix + k[:, None] * N + n
-    # The grid is flat, so this is K. Knowing it, LLVM unrolls a short loop, which then spills on sm_80.
-    for first in range(0, K if K <= blocks.K else K * tl.num_programs(2), blocks.K):
+    for first in range(0, opaque(K) if K > blocks.K and K <= 4 * blocks.K else K, blocks.K):
         real = below(first + k, K)
         values = tl.load(a + first, rows.live & real[None, :], 0.0)
         weights = tl.load(b + (first if TRANSPOSE else first * N), real[:, None] & below(n, N), 0.0)

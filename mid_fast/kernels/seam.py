@@ -13,7 +13,7 @@ from mid_fast.kernels.conv import load_bypass
 from mid_fast.kernels.launching import dense, launch, new_maps, pixel_count
 from mid_fast.kernels.norm import new_activation
 from mid_fast.kernels.outer import Shares, add_column_sums, add_parts, share_of_pixels, store_column_sums, store_part
-from mid_fast.kernels.products import ConvShape, jit_product
+from mid_fast.kernels.products import ConvShape, jit_product, opaque
 from mid_fast.kernels.statistics import finish_table, new_partials
 from mid_fast.kernels.tiles import (
     SHIFT,
@@ -59,7 +59,7 @@ def seam_forward_kernel(
         z = load_operand(shortcut.x, rows, j, SHORTCUT)
 
     y = tl.zeros((blocks.M, _whole(NEXT)), tl.float32)
-    for start in tl.range(0, WIDE * tl.num_programs(2), blocks.N, num_stages=blocks.STAGES):
+    for start in tl.range(0, opaque(WIDE), blocks.N, num_stages=blocks.STAGES):
         c = channels(start, blocks.N)
         total = tl.dot(x, _transposed(main.filters + rows.group * WIDE * NARROW, c, k, WIDE, NARROW))
         bias = table_row(main.table, rows.group, SHIFT, c, WIDE)
