@@ -58,7 +58,7 @@ def _load_under_taps(
 ) -> tl.tensor:  # fmt: skip
     """For a column of output pixels, the input at each column's tap. `x` is offset by the taps already."""
     if not shape.POINTWISE:
-        if INDEX == tl.int32:  # unsigned division by a constant is a multiplication and a shift
+        if tl.int32 == INDEX:  # unsigned division by a constant is a multiplication and a shift
             pixel = pixel.to(tl.uint32)
         line = pixel // shape.OW
         top, left = (line % shape.OH * shape.STRIDE).to(tl.int32), (pixel % shape.OW * shape.STRIDE).to(tl.int32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,14 +57,18 @@ def safe_for_onednn(x: Tensor, size: int, stride: int, padding: int) -> tuple[Te
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
     """Products and convolutions in true float32, whatever autocast and the TF32 switches say."""
-    backends = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else [backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    before = [switch.fp32_precision for switch in switches]
+    backends: Any = torch.backends
+    own = [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv]
+    changed = []
     try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
+        # Parents first, and only those that need it. A switch reads as what it inherits, so writing that back
+        # afterwards would pin it there.
+        for switch in backends, *(own if device.type == "cuda" else [backends.mkldnn.matmul]):
+            if switch.fp32_precision != "ieee":
+                changed.append((switch, switch.fp32_precision))
+                switch.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        for switch, precision in zip(switches, before, strict=True):
+        for switch, precision in reversed(changed):
             switch.fp32_precision = precision
