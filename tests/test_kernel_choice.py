@@ -91,6 +91,18 @@ def test_a_build_that_cannot_run_cuda_says_so(caplog, monkeypatch):
     assert "no CUDA kernels" in caplog.text
 
 
+def test_a_cuda_kernel_that_fails_its_self_check_is_an_error_under_custom(caplog, monkeypatch):
+    def broken(device):
+        return False
+
+    monkeypatch.setattr(native, "_usable", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    assert not native.runs(torch.device("cuda"), broken)
+    assert "KERNEL CHECK FAILED" in caplog.text
+    with dispatch.use_kernels("custom"), pytest.raises(UserError, match="kernel check failed"):
+        native.runs(torch.device("cuda"), broken)
+
+
 def test_a_gpu_without_a_c_compiler_says_what_to_install(caplog, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     assert dispatch.has_triton.__wrapped__(torch.device("cuda"))

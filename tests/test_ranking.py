@@ -32,6 +32,13 @@ def table(metrics):
     return torch.stack([value.cpu().double() for value in metrics], -1)
 
 
+@pytest.fixture(autouse=True)
+def no_falling_back():
+    """Under `auto`, a broken CUDA kernel would fail its self-check and be replaced by the reference."""
+    with ops.use_kernels("custom"):
+        yield
+
+
 @pytest.fixture(params=[ops.rank_metrics, ops.rank_metrics_reference], ids=["op", "reference"])
 def rank(request):
     return request.param

@@ -9,7 +9,8 @@ import torch  # before the extension, so that both use one OpenMP
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from mid_fast.ops.choice.dispatch import library_only
+from mid_fast.errors import UserError
+from mid_fast.ops.choice.dispatch import kernel_mode, library_only
 
 try:
     from mid_fast._native import cuda_obstacle, mixup_reward, rank_metrics
@@ -34,11 +35,9 @@ def runs(device: torch.device, self_check: Callable[[torch.device], bool]) -> bo
         return False
     if device.type == "cpu":
         return True
-    if torch.cuda.is_current_stream_capturing():
-        return _verdicts.get((device, self_check), False)
-    if (device, self_check) not in _verdicts:
-        _verdicts[device, self_check] = _usable(device) and _passes(device, self_check)
-    return _verdicts[device, self_check]
+    if (device, self_check) not in _verdicts and torch.cuda.is_current_stream_capturing():
+        return False
+    return _usable(device) and _passes(device, self_check)
 
 
 _verdicts: dict[tuple[torch.device, object], bool] = {}
@@ -58,7 +57,13 @@ def _usable(device: torch.device) -> bool:
 
 
 def _passes(device: torch.device, self_check: Callable[[torch.device], bool]) -> bool:
-    if passed := self_check(device):
-        return passed
-    log.error("KERNEL CHECK FAILED: %s ranks by sorting in torch instead. Please report this.", self_check.__module__)
-    return False
+    first = (device, self_check) not in _verdicts
+    if first:
+        _verdicts[device, self_check] = self_check(device)
+    if not _verdicts[device, self_check]:
+        name = self_check.__module__
+        if kernel_mode() == "custom":
+            raise UserError(f"kernel check failed for {name}'s CUDA kernel. Use --kernels auto or library")
+        if first:
+            log.error("KERNEL CHECK FAILED: %s ranks by sorting in torch instead. Please report this.", name)
+    return _verdicts[device, self_check]
