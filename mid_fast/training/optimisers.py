@@ -50,6 +50,8 @@ class Optimisers:
                 {"params": list(agent.critic.parameters()), "lr": config.critic_lr},
             ]
             adam = torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
+            # Adam warns that `capturable` slows a step outside a graph, as warm-up is. Fused, it is the same kernel.
+            adam._warned_capturable_if_run_uncaptured = True
             for p in agent.parameters():
                 adam.state[p] = {
                     "step": p.new_zeros(()),
