@@ -1,12 +1,45 @@
 """Choosing the device and the precision, and tuning the host's allocator."""
 
 import ctypes
+import functools
+import logging
 import os
 import platform
+import re
+from pathlib import Path
 
 import torch
 
 from mid_fast.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_CARDS = Path("/proc/driver/nvidia/gpus")  # the driver lists them here, whatever torch makes of it
+_WHICH_TORCH = (
+    "PyPI's torch needs a driver of version 580 or later, and a card newer than a V100. For an older driver or card: "
+    "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+)
+
+
+def _why_no_gpu() -> str:
+    """Empty where the machine has no NVIDIA card, or the user has hidden them all."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not any(_CARDS.glob("*")):
+        return ""
+    reason = f"is built for CUDA {torch.version.cuda} and cannot use it" if torch.version.cuda else "is a CPU build"
+    return f"This machine has an NVIDIA GPU, but torch {torch.__version__} {reason}. {_WHICH_TORCH}"
+
+
+@functools.cache
+def _announce_cpu(reason: str) -> None:
+    log.warning("Running on the CPU. %s", reason)
+
+
+def _refuse_unsupported(device: torch.device) -> None:
+    """torch would fail at its first kernel, with "no kernel image is available"."""
+    major, minor = torch.cuda.get_device_capability(device)
+    built = [int(match[1]) for name in torch.cuda.get_arch_list() if (match := re.match(r"sm_(\d+)", name))]
+    if built and 10 * major + minor < min(built):
+        raise UserError(f"torch {torch.__version__} has no code for the {describe(device)}. {_WHICH_TORCH}")
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -16,13 +49,18 @@ def pick_device(name: str = "auto") -> torch.device:
     except RuntimeError:
         device = torch.device("meta")
     if device.type == "cpu":
+        if name == "auto" and _why_no_gpu():
+            _announce_cpu(_why_no_gpu())
         return device
     if device.type != "cuda":
         raise UserError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-    if index >= torch.cuda.device_count():
-        raise UserError(f"device cuda:{index} was asked for, but torch sees {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", index)
+    seen = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it counts cards that it cannot use
+    if index >= seen:
+        advice = f". {why}" if not seen and (why := _why_no_gpu()) else ""
+        raise UserError(f"device cuda:{index} was asked for, but torch sees {seen} GPUs{advice}")
+    _refuse_unsupported(device := torch.device("cuda", index))
+    return device
 
 
 def training_dtype(precision: str, device: torch.device) -> torch.dtype:

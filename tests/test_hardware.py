@@ -1,7 +1,10 @@
 """What a first GPU would meet, with the card played by mocks."""
 
 import pytest
+import torch
 
+from mid_fast import hardware
+from mid_fast.errors import UserError
 from tests.helpers import python
 
 SWITCHES = """
@@ -25,3 +28,27 @@ for b.fp32_precision in b.fp32_precision, "ieee", "tf32", "none":
 def test_exact_float32_leaves_every_switch_inheriting_as_it_did(setting):
     used, untouched = (python("-c", SWITCHES.format(setting=setting, devices=d)) for d in (["cuda", "cpu"], []))
     assert (used.returncode, used.stdout) == (0, untouched.stdout), used.stderr
+
+
+def test_a_gpu_that_torch_cannot_use_is_never_passed_over_in_silence(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(hardware, "_CARDS", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert hardware.pick_device().type == "cpu"
+    (tmp_path / "0000:01:00.0").mkdir()
+    assert hardware.pick_device("cpu").type == "cpu"
+    assert not caplog.text
+    assert hardware.pick_device().type == "cpu"
+    assert "Running on the CPU" in caplog.text and "cu126" in caplog.text
+    with pytest.raises(UserError, match=r"sees 0 GPUs.*cu126"):
+        hardware.pick_device("cuda")
+
+
+def test_a_card_older_than_torchs_code_says_which_torch_to_install(monkeypatch):
+    answers = {"is_available": True, "device_count": 1, "get_device_name": "V100", "get_device_capability": (7, 0)}
+    for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_90a", "sm_120", "compute_120"]}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *device, answer=answer: answer)
+    with pytest.raises(UserError, match=r"no code for the V100.*cu126"):
+        hardware.pick_device()
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_50", "sm_70", "sm_90"])
+    assert hardware.pick_device() == torch.device("cuda", 0)
