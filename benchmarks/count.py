@@ -21,6 +21,7 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks.launches import OneTiling, arguments, kernel_name
 from benchmarks.machine_code import machine_code
 from benchmarks.products import work_of
+from benchmarks.step import TINY
 from benchmarks.workload import noise_stepper
 from mid_fast.config import Config
 from mid_fast.kernels.compiling import Buffer, recorded_launches
@@ -163,8 +164,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     parser.add_argument("--launches", action="store_true", help="list every launch first, in µs")
+    parser.add_argument("--tiny", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    costs = count(Config(precision="bfloat16", kernels="custom"))
+    costs = count(Config(precision="bfloat16", weights="random", **(TINY if args.tiny else {})))
     if args.launches:
         rows = [(c.kind, 1e6 * c.nbytes / BYTES, 1e6 * c.arithmetic, 1e6 * c.instructions, c.detail) for c in costs]
         print(tabulate(rows, ["kind", "bytes", "arithmetic", "instructions", ""], floatfmt=".1f"))

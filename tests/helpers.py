@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,10 @@ def in_float64(tensors):
 
 def python(*args, **options):
     return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, **options)
+
+
+def without_interpreter():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
 def flags(settings):

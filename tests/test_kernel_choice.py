@@ -1,7 +1,6 @@
 """The `kernels` setting, with made-up kernels and a made-up clock; and that the real kernels compile."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -17,7 +16,7 @@ from mid_fast.ops.choice import cache, dispatch
 from mid_fast.ops.choice.bounds import close
 from mid_fast.ops.choice.tuner import Contest, Tuner
 from mid_fast.ops.common import exact_float32
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, without_interpreter
 
 pytest.importorskip("triton")
 
@@ -110,10 +109,6 @@ def test_a_gpu_without_a_c_compiler_says_what_to_install(caplog, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     assert not dispatch.has_triton.__wrapped__(torch.device("cuda"))
     assert "apt install gcc" in caplog.text
-
-
-def without_interpreter():
-    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
 def test_triton_kernels_compile_with_tensor_cores_and_no_spills():

@@ -1,0 +1,132 @@
+"""What a GPU has to say about mid_fast, most telling first, in under eight minutes from a cold start.
+
+    python -m benchmarks.gpu [--out FOLDER] [--minutes M] [--rehearse]
+
+Each stage is a process with a time limit, and passes on the time that it does not use. Its output goes to FOLDER as it
+runs, and summary.txt is rewritten as it ends, so a crash or an overrun loses nothing else.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tabulate import tabulate
+
+from benchmarks import step
+from mid_fast.files import write_text
+
+ROOT = Path(__file__).parents[1]
+_STEP_STAGES = "auto", "stock", "stock-compiled"
+
+
+class Stage(NamedTuple):
+    name: str
+    share: float  # of the whole time
+    command: list[str]
+
+
+def stages(out, rehearse):
+    def python(*args):
+        return [sys.executable, "-m", *map(str, args)]
+
+    tiny = ["--tiny"] * rehearse
+    # The benchmark's shapes, so that this run finds its kernels compiled and chosen.
+    settings = {"config": "sysu", "data": "synthetic", "weights": "random", "steps_per_epoch": 2 if rehearse else 100}
+    settings |= {"warmup_epochs": 1, "report": False, "out": out / "run"} | (step.TINY if rehearse else {})
+    flags = [f"--{name}={list(value) if isinstance(value, tuple) else value}" for name, value in settings.items()]
+    chosen = ["-k", "reward and cpu"] if rehearse else ["-m", "gpu"]
+    ops = "benchmarks/test_ranking.py", "benchmarks/test_macd.py"
+    return [
+        Stage("auto", 25, step.command("auto", *tiny)),
+        Stage("stock", 6, step.command("stock", *tiny)),
+        Stage("stock-compiled", 30, step.command("stock-compiled", *tiny)),
+        Stage("profile", 5, step.command("auto", "--profile", *tiny)),
+        Stage("count", 6, python("benchmarks.count", "--json", *tiny)),
+        Stage("train", 7, python("mid_fast.train", *flags, "--epochs=1")),
+        Stage("resume", 6, python("mid_fast.train", "--resume", f"--out={out / 'run'}", "--epochs=2")),
+        Stage("ops", 8, python("pytest", "-v", "-p", "no:cacheprovider", *chosen, *ops)),
+        Stage("tests", 7, python("pytest", "-v", "-p", "no:cacheprovider", *chosen, "tests")),
+    ]
+
+
+def run(stage, out, seconds):
+    """Says how the stage ended. Its output is in `out`, under its name."""
+    with (out / f"{stage.name}.out").open("w") as output, (out / f"{stage.name}.log").open("w") as log:
+        process = subprocess.Popen(stage.command, stdout=output, stderr=log, cwd=ROOT, start_new_session=True)
+    try:
+        status = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return "out of time"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with any compilers that it started
+        process.wait()
+    return f"failed ({status})" if status else "done"
+
+
+def _profile_beside_count(measured, counted):
+    ours = {row["kind"]: row["ms"] for row in counted["kinds"] if not row["kind"].startswith("torch ")}
+    rows = [(kind, measured.pop(f"{kind}_kernel", None), ms) for kind, ms in ours.items()]
+    rows.append(("all others", sum(measured.values()), counted["ms"] - sum(ours.values())))
+    others = [(f"  {name[:70]}", ms, None) for name, ms in list(measured.items())[:12]]
+    return tabulate(rows + others, ["kernel", "measured ms", "counted ms (H100)"], floatfmt=".3f")
+
+
+def summary(out, endings):
+    done = {name for name, ending, _ in endings if ending == "done"}
+
+    def result(name):
+        return json.loads((out / f"{name}.out").read_text().splitlines()[-1])
+
+    parts = []
+    if rows := [result(name) for name in _STEP_STAGES if name in done]:
+        parts.append(step.table(rows))
+    if "profile" in done:
+        counted = result("count") if "count" in done else {"kinds": [], "ms": 0}
+        parts.append(_profile_beside_count(result("profile")["kernels"], counted))
+    if "train" in done:
+        epochs = map(json.loads, (out / "run/log.jsonl").read_text().splitlines())
+        rows = [(e["epoch"], e["loss"], 1000 * e["train_seconds"] / e["steps"]) for e in epochs]
+        parts.append(tabulate(rows, ["epoch of a real run", "loss", "ms a step"], floatfmt=".2f"))
+    return "\n\n".join([*parts, tabulate(endings, ["stage", "ended", "seconds"], floatfmt=".0f")]) + "\n"
+
+
+def run_all(plan, out, seconds):
+    """Returns whether every stage was done."""
+    started, endings, allowed = time.monotonic(), [], 0
+    for stage in plan:
+        allowed += seconds * stage.share / sum(each.share for each in plan)
+        begun = time.monotonic()
+        endings.append((stage.name, run(stage, out, started + allowed - begun), time.monotonic() - begun))
+        write_text(out / "summary.txt", summary(out, endings))
+        print(f"{stage.name}: {endings[-1][1]}", file=sys.stderr)
+    print(summary(out, endings))
+    return all(ending == "done" for _, ending, _ in endings)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, help="a new folder (default: under runs/)")
+    parser.add_argument("--minutes", type=float, default=7.8, help="the time for all the stages (default: 7.8)")
+    parser.add_argument("--rehearse", action="store_true", help="run at a tiny size, which a CPU can do")
+    args = parser.parse_args()
+    out = (args.out or Path("runs", time.strftime("gpu-%Y%m%d-%H%M%S"))).resolve()
+    if out.exists() and any(out.iterdir()):
+        parser.error(f"--out: {out} is not empty")
+    has_gpu = "import sys; from mid_fast.hardware import pick_device; sys.exit(pick_device().type != 'cuda')"
+    if not args.rehearse and subprocess.run([sys.executable, "-c", has_gpu]).returncode:
+        parser.error("there is no usable GPU; --rehearse runs the stages on a CPU")
+    out.mkdir(parents=True, exist_ok=True)
+    print(f"Writing to {out}", file=sys.stderr)
+    sys.exit(not run_all(stages(out, args.rehearse), out, 60 * args.minutes))
+
+
+if __name__ == "__main__":
+    main()

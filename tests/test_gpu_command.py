@@ -1,0 +1,24 @@
+"""`python -m benchmarks.gpu`, rehearsed on a CPU."""
+
+import sys
+
+from benchmarks.gpu import Stage, run_all
+from tests.helpers import ROOT, python, without_interpreter
+
+
+def test_every_stage_runs_at_a_tiny_size(tmp_path):
+    environment = without_interpreter() | {"CUDA_VISIBLE_DEVICES": ""}
+    result = python("-m", "benchmarks.gpu", "--rehearse", "--minutes", 30, "--out", tmp_path, cwd=ROOT, env=environment)
+    assert result.returncode == 0, result.stdout + "".join(log.read_text() for log in tmp_path.glob("*.log"))
+    for expected in "stock-compiled  Stock", "seam_grad", "epoch of a real run":
+        assert expected in (tmp_path / "summary.txt").read_text()
+    assert len((tmp_path / "run/log.jsonl").read_text().splitlines()) == 2
+
+
+def test_a_stage_that_crashes_or_hangs_loses_nothing_else(tmp_path):
+    scripts = {"crash": "import os; os.abort()", "hang": "print('so far', flush=True); import time; time.sleep(99)"}
+    plan = [Stage(name, 1, [sys.executable, "-c", script]) for name, script in (scripts | {"last": "pass"}).items()]
+    assert not run_all(plan, tmp_path, 6)
+    ended = [line.split()[1] for line in (tmp_path / "summary.txt").read_text().splitlines()[2:]]
+    assert ended == ["failed", "out", "done"]
+    assert (tmp_path / "hang.out").read_text() == "so far\n"
