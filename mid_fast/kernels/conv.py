@@ -43,7 +43,7 @@ def conv_forward_kernel(
         store_moments(partials, value.to(tl.float32), rows, n, shape.COUT)
 
 
-@tilings(Tiling(128, 128, 64, 8, 3), Tiling(128, 128, 64, 4, 3))
+@tilings(Tiling(128, 128, 64, 8, 3), Tiling(128, 64, 64, 4, 3))
 def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Window, *, tiling: Tiling) -> Normed:
     shape, groups = ConvShape.of(x, filters.shape[1], window), group_count(filters, affine)
     y = new_maps(x, (len(x) // window.stack, shape.COUT, *window.output_size(*x.shape[2:])))

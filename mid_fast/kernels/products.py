@@ -63,7 +63,7 @@ def pointwise_product(
         b = matrix + n * K + k[:, None]
     else:
         b = matrix + k[:, None] * N + n
-    for first in range(0, opaque(K) if K > blocks.K and K <= 4 * blocks.K else K, blocks.K):
+    for first in range(0, opaque(K) if K > blocks.K and K <= 256 else K, blocks.K):
         real = below(first + k, K)
         values = tl.load(a + first, rows.live & real[None, :], 0.0)
         weights = tl.load(b + (first if TRANSPOSE else first * N), real[:, None] & below(n, N), 0.0)

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels.bundles import TABLE_ROWS, Gate, Gated
+from mid_fast.kernels import bundles
+from mid_fast.kernels.bundles import Gate, Gated
 from mid_fast.kernels.launching import launch, pixel_count
-from mid_fast.kernels.tiles import INVERSE, SHIFT, below, store_table, table_row
+from mid_fast.kernels.tiles import INVERSE, SHIFT, TABLE_ROWS, below, store_table, table_row
 
 _CHANNELS = 8  # one 32-byte sector: narrow layers have the most tiles, and need the programs
 _TILES = 256
-_TABLE_ROWS = tl.constexpr(TABLE_ROWS)
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def table_kernel(
         total += between * between * _tile_sizes(tile, tiles, tiled, height)
         total += _load_partials(partials, tile, tiles, c, 1, 2, C)
     _, beta = store_table(table, affine, group, mean, tl.sum(total, 0) / pixels, pixels, c, C)
-    tl.store(table + (group * _TABLE_ROWS + SHIFT) * C + c, beta, below(c, C))
+    tl.store(table + (group * TABLE_ROWS + SHIFT) * C + c, beta, below(c, C))
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -83,7 +83,10 @@ def new_partials(maps: Tensor, tiles: int, rows: int = 2) -> Tensor:
 def finish_table(partials: Tensor, raw: Tensor, affine: Tensor, groups: int, height: int) -> Tensor:
     """`raw` was cut into `groups`, and each into tiles of `height`. A shared norm spans several such groups."""
     norms, pixels = len(affine), pixel_count(raw)
-    table, (grid, options) = partials.new_empty(norms, TABLE_ROWS, raw.shape[1]), _over_channels(partials, norms)
+    table, (grid, options) = (
+        partials.new_empty(norms, bundles.TABLE_ROWS, raw.shape[1]),
+        _over_channels(partials, norms),
+    )
     sizes = len(partials) // norms, pixels // groups, height, pixels // norms
     launch(table_kernel, grid, partials, affine.contiguous(), table, *sizes, **options)
     return table
