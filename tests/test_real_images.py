@@ -1,0 +1,46 @@
+"""Training on real visible and thermal crops, which are not part of this repository."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from mid_fast.config import Config
+from mid_fast.data.feed import Feed
+from mid_fast.model.backends.eager import Eager
+from mid_fast.model.backends.fused import Fused
+from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.training.routes import Route
+from mid_fast.training.start import load_data, new_objective
+from mid_fast.training.stepper import Stepper
+from tests.helpers import ROOT
+
+ROADSCENE = Path(os.environ.get("MID_FAST_ROADSCENE", ROOT.parent / "shared/roadscene"))
+pytestmark = pytest.mark.skipif(not ROADSCENE.exists(), reason="needs real crops: set MID_FAST_ROADSCENE")
+
+
+def losses(backend):
+    """For 100 steps of a narrow bottleneck network: its loss, and the eager backend's on the same weights."""
+    network = {"weights": "random", "blocks": (2, 1), "channels": 8, "stripes": 3, "embedding": 64, "agent_channels": 8}
+    batch = {"data": str(ROADSCENE), "height": 48, "width": 24, "pad": 1, "identities": 16, "instances": 1}
+    config = Config(**network, **batch, lr=0.05, backbone_rate=0.004, warmup_epochs=0.1, precision="float32")
+    data, tuner, rows = load_data(config, Path()), Tuner("auto"), []
+    feed = Feed(data.store, data.train, config, torch.device("cpu"))
+    stepper = Stepper(new_objective(config, data.train), feed, tuner, Route(backend, tuner))
+    for number in range(100):
+        feed.load(number)
+        with torch.no_grad():
+            eager = stepper.objective(*feed.inputs(torch.float32), Eager())[1]
+        stepper.totals.zero_()
+        stepper.step(number)
+        rows.append([stepper.totals[:2].sum().item(), eager[:2].sum().item()])
+    return torch.tensor(rows).T
+
+
+def test_a_bottleneck_networks_fused_loss_follows_the_eager_one():
+    (fused, on_the_same_weights), (eager, _) = losses(Fused), losses(Eager)
+    assert fused[-20:].mean() < 0.87 * fused[:20].mean()
+    torch.testing.assert_close(fused, on_the_same_weights, rtol=1e-5, atol=0)
+    # Training is chaotic: two eager runs that differ by one rounding are also a percent apart after 20 steps.
+    torch.testing.assert_close(fused.view(5, -1).mean(1), eager.view(5, -1).mean(1), rtol=0.02, atol=0)
