@@ -1,5 +1,8 @@
 """The race between the fused step and the library's, on the plain ops and with a made-up clock."""
 
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,8 +10,11 @@ from benchmarks.workload import noise_stepper
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
-from mid_fast.training.routes import Race, Route, library_route
-from tests.helpers import tiny_config
+from mid_fast.runtime import graphs as runtime_graphs
+from mid_fast.training.agreement import Trial
+from mid_fast.training.race import Race
+from mid_fast.training.routes import Route
+from tests.helpers import ROOT, python, tiny_config, without_interpreter
 
 pytest.importorskip("triton")
 
@@ -20,7 +26,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 def race(clock, **settings):
     stepper = noise_stepper(tiny_config(backbone="resnet50", blocks=None, height=64, width=32, **settings), classes=6)
-    return Race(stepper.objective, stepper.feed, stepper.dtype, 1.0, clock)
+    return Race(Trial(stepper.objective, stepper.feed, stepper.dtype, 1.0), clock)
 
 
 def winner(fused_seconds, library_seconds, mode="auto", **settings):
@@ -61,13 +67,68 @@ def test_a_library_step_that_does_not_fit_leaves_the_fused_one(monkeypatch):
     assert winner(2, 1).backend is Fused
 
 
-def test_timing_a_step_can_be_undone():
-    stepper = noise_stepper(tiny_config(), classes=6)
-    before = {name: tensor.clone() for name, tensor in stepper.tensors().items()}
-    assert stepper.seconds_a_step(library_route()) > 0
-    assert not all(torch.equal(tensor, before[name]) for name, tensor in stepper.tensors().items())
-    stepper.restore(before, {})
-    stepper.step(0)
-    fresh = noise_stepper(tiny_config(), classes=6)
-    fresh.step(0)
-    assert all(map(torch.equal, stepper.tensors().values(), fresh.tensors().values()))
+@pytest.fixture
+def graphs(monkeypatch):
+    """Lists the CUDA graphs that a stepper would hold. Capturing one just runs its work."""
+    made = []
+
+    @contextmanager
+    def capturing(graph, **options):
+        assert all(earlier.reset.called for earlier in made)  # they share a stream
+        made.append(graph)
+        yield
+
+    for name in "current_device", "current_stream", "Stream":
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "graph", capturing)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    yield made
+    runtime_graphs._stream.cache_clear()
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_gpus_start_leaves_the_state_as_it_was_and_an_error_releases_the_graph(precision, graphs):
+    tuner = Tuner("auto")
+    stepper = noise_stepper(tiny_config(backbone="resnet50", precision=precision), "cpu", 6, Route(Fused, tuner))
+    stepper.device = torch.device("cuda")
+    before, scale = {name: tensor.clone() for name, tensor in stepper.tensors().items()}, stepper.loss_scale()
+    with pytest.raises(KeyboardInterrupt), stepper.prepared():
+        assert len(graphs) == 3 and not graphs[-1].reset.called  # two were timed
+        assert tuner.frozen and set(tuner.choices.values()) <= {"fused", "library"}
+        assert all(torch.equal(tensor, before[name]) for name, tensor in stepper.tensors().items())
+        assert stepper.loss_scale() == scale
+        stepper.step(0)
+        raise KeyboardInterrupt
+    assert graphs[-1].replay.call_count == graphs[-1].reset.call_count == 1
+
+
+COMPILES_AHEAD = """
+import torch, triton
+from benchmarks.machine_code import AbsentCard
+from mid_fast import ops
+from mid_fast.kernels.compiling import compile_all, recorded_launches
+from mid_fast.kernels.launching import Launch, diverted
+from mid_fast.ops.choice.tuner import Tuner
+
+def work():
+    ops.macd_conv2d(torch.ones(2, 16, 5, 5).half(), torch.ones(2, 3, 3, 3), torch.ones(3, 16, 16), 1, 1)
+
+triton.runtime.driver.set_active(AbsentCard(90))
+tuner = Tuner("custom", lambda call: 1)
+tuner.on_cpu = True
+with ops.use_kernels(tuner):
+    with recorded_launches() as launches, tuner.rehearsing():
+        work()
+    compile_all(launches)
+    triton.knobs.runtime.jit_cache_hook = lambda **missed: print("compiled late")
+    with diverted(Launch.compile), tuner.rehearsing():
+        work()
+print(len(launches), tuner.choices)
+"""
+
+
+def test_a_rehearsal_compiles_every_tiling_for_the_real_tensors_and_chooses_nothing():
+    result = python("-c", COMPILES_AHEAD, cwd=ROOT, env=without_interpreter())
+    assert result.stdout == "3 {}\n", result.stderr

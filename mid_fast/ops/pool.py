@@ -31,6 +31,7 @@ def norm_pool(x: Normed) -> Pooled:
 def norm_pool_grad(grad: Tensor, winner: Tensor, x: Normed, d_affine: Tensor) -> Tensor:
     """The gradient of the norm's input, from `grad`, which has been through the pooled maps' gate."""
     top, left = _window_corners(grad)
-    index = channels_last((top + winner // 3) * x.raw.shape[3] + left + winner % 3)
+    index = (top + winner // 3) * x.raw.shape[3] + left + winner % 3
+    index = channels_last(index.clamp(0, x.raw[0, 0].numel() - 1))  # while kernels compile, `winner` is unwritten
     spread = torch.ops.aten.max_pool2d_with_indices_backward(grad, x.raw, [3, 3], [2, 2], [1, 1], [1, 1], False, index)
     return norm_input_grad(spread, x, d_affine)

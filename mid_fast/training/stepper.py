@@ -17,8 +17,10 @@ from mid_fast.hardware import training_dtype
 from mid_fast.ops.choice.dispatch import use_kernels
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.runtime.graphs import captured, on_capture_stream
+from mid_fast.training.agreement import Trial
 from mid_fast.training.optimisers import Optimisers, rate_factor
-from mid_fast.training.routes import Race, Route, default_route
+from mid_fast.training.race import Race
+from mid_fast.training.routes import Route, default_route
 from mid_fast.training.step import STATISTICS, Objective
 
 _WARM_UP_STEPS = 2
@@ -42,7 +44,6 @@ class Stepper:
         averaged = (name for name, t in self._weights.items() if name.startswith("network.") and t.is_floating_point())
         self._average = {name: self._weights[name].clone() for name in averaged} if config.average else {}
         self._forward: Callable[..., tuple[Tensor, Tensor]] = objective
-        self._graphed = config.graph and device.type == "cuda"
         self._replay: Callable[[], None] | None = None
 
     def compute(self, route: Route) -> None:
@@ -79,9 +80,9 @@ class Stepper:
             return
         torch.backends.cudnn.benchmark = True
         before = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()}, self.loss_scale()
-        with on_capture_stream() if self._graphed else nullcontext():
-            scale = self.optimisers.scaler.get_scale()
-            self.route = Race(self.objective, self.feed, self.dtype, scale, self.seconds_a_step).winner(self.route)
+        with on_capture_stream() if self.objective.config.graph else nullcontext():
+            trial = Trial(self.objective, self.feed, self.dtype, self.optimisers.scaler.get_scale())
+            self.route = Race(trial, self._seconds_a_step).winner(self.route)
             self._join_ranks()
             for _ in range(_DISTRIBUTED_WARM_UP_STEPS if ranks.count() > 1 else _WARM_UP_STEPS):
                 self.compute(self.route)
@@ -94,9 +95,9 @@ class Stepper:
 
     def _repeatable(self, route: Route) -> AbstractContextManager[Callable[[], None]]:
         step = partial(self.compute, route)
-        return captured(step) if self._graphed else nullcontext(step)
+        return captured(step) if self.objective.config.graph else nullcontext(step)
 
-    def seconds_a_step(self, route: Route) -> float:
+    def _seconds_a_step(self, route: Route) -> float:
         """Times `route` as training would run it. This changes the state."""
         for _ in range(_WARM_UP_STEPS):
             self.compute(route)
