@@ -46,9 +46,17 @@ def program_tile(N: tl.constexpr, blocks: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def opaque(END: tl.constexpr) -> tl.tensor:
-    """END, for a grid of depth 1. A short loop whose end LLVM knows is unrolled, and then spills on sm_80."""
-    return END * tl.num_programs(2)
+def opaque(end: tl.tensor) -> tl.tensor:
+    """`end`, for a grid of depth 1, in a form that keeps LLVM from unrolling a loop up to it."""
+    return end * tl.num_programs(2)
+
+
+@triton.jit
+def _loop_end(end: tl.tensor) -> tl.tensor:
+    """Before sm_90 the operands pass through the registers, and an unrolled loop spills."""
+    if not tl.target_info.cuda_capability_geq(9, 0):
+        end = opaque(end)
+    return end
 
 
 @triton.jit
@@ -63,7 +71,7 @@ def pointwise_product(
         b = matrix + n * K + k[:, None]
     else:
         b = matrix + k[:, None] * N + n
-    for first in range(0, opaque(K) if K > blocks.K and K <= 256 else K, blocks.K):
+    for first in range(0, K if K <= blocks.K else _loop_end(K), blocks.K):
         real = below(first + k, K)
         values = tl.load(a + first, rows.live & real[None, :], 0.0)
         weights = tl.load(b + (first if TRANSPOSE else first * N), real[:, None] & below(n, N), 0.0)
@@ -115,7 +123,7 @@ def window_product(
     a = x + ((rows.index // (shape.OH * shape.OW) * shape.H + top) * shape.W + left) * shape.CIN + k[None, :]
     b = filters + n * (SPANS * SPAN) + k[:, None]
     total = tl.zeros((blocks.M, blocks.N), tl.float32)
-    for trip in range(SPANS * CHUNKS):
+    for trip in range(_loop_end(SPANS * CHUNKS)):
         span, chunk = _divmod(trip, CHUNKS)
         tap, part = _divmod(span, shape.STACK)
         down, across = _divmod(tap, ACROSS)
@@ -153,7 +161,7 @@ def transposed_window_product(
     a = grad + ((cells.index // (PH * PW) * shape.OH + top) * shape.OW + left) * shape.COUT + k[None, :]
     b = filters + (k[:, None] * shape.S * shape.S + last_tap) * shape.CIN + n
     total = tl.zeros((blocks.M, blocks.N), tl.float32)
-    for trip in range(taps_down * taps_across * CHUNKS):
+    for trip in range(_loop_end(taps_down * taps_across * CHUNKS)):
         tap, chunk = _divmod(trip, CHUNKS)
         down, across = _divmod(tap, taps_across)
         first = chunk * blocks.K
