@@ -3,7 +3,7 @@
     python -m benchmarks.compile_kernels [--all]
 
 Prints a JSON line for one shape of each variant of each kernel, in its first tiling. With --all, it takes every shape
-in every tiling, for both ResNets and all three precisions, which needs about an hour of one core.
+in every tiling, for both ResNets and all three precisions, which needs about half an hour of one core.
 """
 
 import json

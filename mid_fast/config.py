@@ -150,7 +150,7 @@ class Config:
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The dtype of the activations; `auto` is mixed precision where the hardware has it."""
     kernels: Literal["auto", "custom", "library"] = "auto"
-    """`auto` checks each Triton kernel against the library path and keeps the faster."""
+    """`auto` checks and times each kernel, and the whole fused step, against the library and keeps the faster."""
     graph: bool = True
     """Replay the step as a CUDA graph."""
     store: Literal["auto", "device", "disk"] = "auto"
