@@ -49,7 +49,7 @@ def gram_join_kernel(
     store_activation(result.out, result.mask, total + bias, rows, start, N)
 
 
-@tilings(Tiling(128, 64, 64, 4, 3), Tiling(128, 128, 64, 8, 3))
+@tilings(Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 8, 3))
 def gram_join(main: Term, shortcut: Term, *, tiling: Tiling) -> Activation:
     assert main.filters is not None
     groups, n, k = main.filters.shape
