@@ -38,7 +38,7 @@ class CMakeBuild(build_ext):
 
 
 EXPORT = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"]
-TEST = [*EXPORT, "tensorboard", "pytest>=8", "pytest-benchmark>=5", "pytest-xdist"]
+TEST = [*EXPORT, "tensorboard", "pytest>=8", "pytest-benchmark>=5", "pytest-xdist", "tifffile"]
 
 setup(
     name="mid_fast",
@@ -60,6 +60,7 @@ setup(
         "numpy>=2",
         "scipy>=1.13",
         "pillow>=11",
+        "opencv-python-headless>=5",
         "safetensors>=0.5",
         "huggingface_hub>=1",
         "jsonargparse[signatures]>=5",

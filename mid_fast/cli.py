@@ -23,6 +23,7 @@ def _log_to_stderr() -> None:
 
 def run(main: Callable[[], object]) -> None:
     _log_to_stderr()
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")  # a file that it cannot read is named in our own words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack the script of a file's name
     try:

@@ -1,111 +1,187 @@
 """The one way an image becomes the network's pixels, in training and in search alike."""
 
+import hashlib
+import io
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from itertools import islice
+from typing import TypeVar
 
+import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
+from mid_fast.data.stretching import stretched
 from mid_fast.errors import UserError
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+T = TypeVar("T")
 
+DECODING_VERSION = 2  # raise it when this module gives other pixels for the same file
 MOST_PIXELS = 40_000_000  # far beyond any crop, and below the size at which Pillow starts to warn
-_FORMATS = "JPEG", "PNG", "BMP", "TIFF", "WEBP"
+BLANK = 0  # the digest of any image of one colour, which shows no one
 _CHUNK = 16  # images for each task of the pool
+
+
+def decode(image: ImageLike) -> np.ndarray:
+    """Upright and at its own size: (H, W) or (H, W, 3) uint8. Raises ValueError or OSError with the reason."""
+    if isinstance(image, str | os.PathLike):
+        with open(image, "rb") as file:  # noqa: PTH123 (a Path for each image would show in a large set's start)
+            return _from_file(file.read())
+    return _from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
+
+
+def resized(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """A decoded picture as (H, W, 3) at `size`, which is (H, W)."""
+    return np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling.BILINEAR).convert("RGB"))
+
+
+def digest(picture: np.ndarray) -> int:
+    """64 bits that know a decoded picture again, whatever its file's name, format and metadata."""
+    rgb = np.ascontiguousarray(picture if picture.ndim == 3 else picture[..., None].repeat(3, 2))
+    if (rgb[-1, -1] == rgb[0, 0]).all() and (rgb == rgb[0, 0]).all():
+        return BLANK
+    return int.from_bytes(hashlib.sha256(repr(rgb.shape).encode() + rgb.data).digest()[:8])
 
 
 def load_pixels(image: ImageLike, size: tuple[int, int]) -> np.ndarray:
     """(H, W, 3) uint8 at `size`, which is (H, W)."""
-    try:
-        if isinstance(image, str | os.PathLike):
-            with Image.open(image, formats=_FORMATS) as opened:
-                return _pixels(opened, size)
-        return _pixels(image if isinstance(image, Image.Image) else _from_array(np.asarray(image)), size)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"a {type(image).__name__}"
-        reason = (
-            "not a JPEG, PNG, BMP, TIFF or WebP image" if isinstance(error, Image.UnidentifiedImageError) else error
-        )
-        raise UserError(f"{name}: {getattr(error, 'strerror', None) or reason}") from None
+    pixels = _attempt(partial(resized, size=size), 0, _snapshot(image))
+    if isinstance(pixels, UserError):
+        raise pixels
+    return pixels
 
 
 def load_many(images: Iterable[ImageLike], size: tuple[int, int]) -> Iterator[np.ndarray]:
-    """Decodes on every core, in order, a little ahead of the reader. Raises at the end, naming every bad image."""
+    """`load_pixels` of each, on every core. Raises at the end, naming every bad image."""
+    return all_or_error(decode_each(images, partial(resized, size=size)))
 
-    def decode(chunk: list[ImageLike]) -> list[np.ndarray | UserError]:
-        results: list[np.ndarray | UserError] = []
-        for image in chunk:
-            try:
-                results.append(load_pixels(image, size))
-            except UserError as error:
-                results.append(error)
-        return results
+
+def decode_each(images: Iterable[ImageLike], finish: Callable[[np.ndarray], T]) -> Iterator[T | UserError]:
+    """`finish` of each decoded picture, or why there is none: on every core, in order, a little ahead of the reader."""
+
+    def work(chunk: list[tuple[int, ImageLike]]) -> list[T | UserError]:
+        return [_attempt(finish, *numbered) for numbered in chunk]
 
     workers = min(os.cpu_count() or 1, 16)
-    source, problems = iter(images), []
-    pending: deque[Future[list[np.ndarray | UserError]]] = deque()
+    source = enumerate(map(_snapshot, images))
+    pending: deque[Future[list[T | UserError]]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         while True:
             while len(pending) < 2 * workers and (chunk := list(islice(source, _CHUNK))):
-                pending.append(pool.submit(decode, chunk))
+                pending.append(pool.submit(work, chunk))
             if not pending:
-                break
-            for result in pending.popleft().result():
-                if isinstance(result, UserError):
-                    problems.append(f"\n  {result}")
-                elif not problems:
-                    yield result
+                return
+            yield from pending.popleft().result()
+
+
+def all_or_error(results: Iterable[T | UserError]) -> Iterator[T]:
+    """Yields results up to the first error, and raises at the end with all the errors."""
+    problems = []
+    for result in results:
+        if isinstance(result, UserError):
+            problems.append(f"\n  {result}")
+        elif not problems:
+            yield result
     if problems:
         raise UserError(f"{len(problems)} of the images cannot be read:{''.join(problems)}")
 
 
-def _pixels(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    if not 0 < image.width * image.height <= MOST_PIXELS:
-        raise ValueError(f"{image.width}×{image.height} pixels is empty or too large (at most {MOST_PIXELS:,})")
-    _load(image)
-    if image.getexif():
-        image = ImageOps.exif_transpose(image)
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _stretched(np.asarray(image))
-    elif image.mode in ("P", "PA"):
-        image = image.convert("RGBA")  # straight to RGB, Pillow warns of a palette's transparency
-    if image.mode not in ("L", "RGB"):
-        image = image.convert("RGB")
-    resized = image.resize(size[::-1], Image.Resampling.BILINEAR)
-    return np.asarray(resized if resized.mode == "RGB" else resized.convert("RGB"))
-
-
-def _load(image: Image.Image) -> None:
-    # Given a file's name, Pillow maps an uncompressed TIFF straight from it, and scrambles one that is rotated.
-    name = vars(image).get("filename", "")
-    vars(image)["filename"] = ""
+def _attempt(finish: Callable[[np.ndarray], T], index: int, image: ImageLike) -> T | UserError:
     try:
-        image.load()
-    finally:
-        vars(image)["filename"] = name
+        return finish(decode(image))
+    except (OSError, ValueError, SyntaxError) as error:
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"the image at index {index}"
+        return UserError(f"{name}: {getattr(error, 'strerror', None) or error}")
 
 
-def _stretched(frame: np.ndarray) -> Image.Image:
-    """A frame of more than 8 bits, from its coldest pixel (black) to its hottest (white). Dead pixels are black."""
-    frame = frame.astype(np.float64)
-    alive = np.isfinite(frame)
-    if not alive.any():
-        raise ValueError("it has no finite pixel")
-    low, high = frame[alive].min(), frame[alive].max()
-    return Image.fromarray(np.rint((np.where(alive, frame, low) - low) * (255 / (high - low or 1))).astype(np.uint8))
+def _snapshot(image: ImageLike) -> ImageLike:
+    """The image as it is now. A camera loop refills one buffer, and would do so before its turn came."""
+    if isinstance(image, str | os.PathLike):
+        return image
+    if not isinstance(image, Image.Image):
+        return np.array(image.numpy(force=True) if hasattr(image, "numpy") else image)
+    # Pillow misreads some deep files, so one that it has only opened is read as any other file is.
+    if getattr(image, "tile", None) and getattr(image, "filename", "") and getattr(image, "n_frames", 1) == 1:
+        return image.filename  # type: ignore[attr-defined]
+    with suppress(OSError):  # decoding will name it
+        return image.copy()
+    return image
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def _check_size(height: int, width: int) -> None:
+    if not height * width:
+        raise ValueError(f"it is empty: {height} high and {width} wide")
+    if height * width > MOST_PIXELS:
+        raise ValueError(f"{width}×{height} pixels is too large (at most {MOST_PIXELS:,})")
+
+
+def _check_header(content: bytes) -> None:
+    """Refuses what OpenCV would fill the memory with, or scramble. It has no way to read a header alone."""
+    try:
+        header = Image.open(io.BytesIO(content))
+    except Image.DecompressionBombError:
+        raise ValueError(f"it is too large (at most {MOST_PIXELS:,} pixels)") from None
+    except (OSError, ValueError, SyntaxError):  # Pillow does not know every kind of deep file
+        return
+    _check_size(header.height, header.width)
+    tags = getattr(header, "tag_v2", {})
+    bits = tags.get(ExifTags.Base.BitsPerSample, (8,))
+    if tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(bits) > 1 and bits[0] > 8:
+        raise ValueError("its deep channels are stored as separate planes; save one channel, or interleave them")
+
+
+def _from_file(content: bytes) -> np.ndarray:
+    if not content:
+        raise ValueError("the file is empty")
+    _check_header(content)
+    try:
+        flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR
+        frames = cv2.imdecodemulti(np.frombuffer(content, np.uint8), flags, range=(0, 2))[1]
+    except cv2.error:
+        frames = ()
+    if not frames:
+        raise ValueError("it is damaged, or not a JPEG, PNG, BMP, TIFF or WebP image that OpenCV reads")
+    if len(frames) > 1 and frames[1].shape[:2] == frames[0].shape[:2]:  # a smaller one is a thumbnail
+        raise ValueError("it has several frames; save each as a file of its own")
+    return _levels(frames[0] if frames[0].ndim == 2 else frames[0][..., 2::-1])
+
+
+def _from_pillow(image: Image.Image) -> np.ndarray:
+    _check_size(image.height, image.width)
+    # Only the orientation is kept, since Pillow writes the other tags out again, and fails on odd ones.
+    orientation, plain = image.getexif().get(ExifTags.Base.Orientation, 1), image.copy()
+    plain.info = {}
+    plain.getexif()[ExifTags.Base.Orientation] = orientation
+    image = ImageOps.exif_transpose(plain)
+    grey = image.mode in ("L", "F") or image.mode.startswith("I")
+    return _levels(np.asarray(image if grey else image.convert("RGB")))
+
+
+def _from_array(array: np.ndarray) -> np.ndarray:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
-    if array.dtype == np.uint8 and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
-        return Image.fromarray(array)
     if array.ndim == 2 and array.dtype.kind in "uif":
-        return _stretched(array)
+        return _levels(array)
+    if array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] in (3, 4):
+        return _levels(array[..., :3])
     raise ValueError(
         f"expected H×W or H×W×1 of any numeric dtype, or H×W×3 or H×W×4 of uint8; got {array.shape} of {array.dtype}"
     )
+
+
+def _levels(values: np.ndarray) -> np.ndarray:
+    """Grey or RGB values of any depth, as uint8."""
+    _check_size(*values.shape[:2])
+    if values.dtype == np.uint8:
+        return values
+    if values.ndim == 3:
+        if all(np.array_equal(values[..., 0], values[..., channel], equal_nan=True) for channel in (1, 2)):
+            return stretched(values[..., 0])
+        if values.dtype == np.uint16 and np.ptp(np.percentile(values, [1, 99])) > 1 << 14:  # an ordinary photograph
+            return (values >> 8).astype(np.uint8)
+    return stretched(values)

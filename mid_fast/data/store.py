@@ -11,11 +11,9 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from mid_fast.data.images import load_many
+from mid_fast.data.images import DECODING_VERSION, load_many
 from mid_fast.errors import UserError
 from mid_fast.files import cache_folder, remove_partial, replacing
-
-_DECODING_VERSION = 1  # raise it when images.py gives other pixels for the same file
 
 
 def file_stamp(path: str) -> tuple[int, int, int]:
@@ -43,7 +41,7 @@ class ImageStore:
         folder = cache_folder("images")
         # One slot for a dataset and size. It keeps two versions, since a validation run leaves out the test images.
         slot = _hash([str(root), size])
-        self.path = folder / f"{slot}-{_hash([_DECODING_VERSION, *((f, file_stamp(f)) for f in files)])}.bin"
+        self.path = folder / f"{slot}-{_hash([DECODING_VERSION, *((f, file_stamp(f)) for f in files)])}.bin"
         shape = len(files), *size, 3
         self.nbytes = int(np.prod(shape))
         with FileLock(folder / f"{slot}.lock"):

@@ -67,7 +67,7 @@ class Encoder:
         # One buffer that grows in place, where a list of batches would need twice the memory to be joined.
         embeddings = bytearray()
         with exact_float32(self.device):
-            while images := list(islice(source, self.batch_size)):
+            while images := [np.array(image) for image in islice(source, self.batch_size)]:  # its buffer may be reused
                 batch = torch.from_numpy(np.stack(images)).to(self.device)
                 features = network(batch)
                 if self.flip:
