@@ -57,7 +57,7 @@ class ImageStore:
 
     def _build(self, files: list[str], size: tuple[int, int]) -> None:
         checksums = np.empty(len(files), "<u4")
-        with replacing(self.path) as scratch, scratch.open("wb") as out:
+        with replacing(self.path, private=True) as scratch, scratch.open("wb") as out:
             decoded = tqdm(load_many(files, size), "Decoding", len(files), leave=False, disable=None, unit="image")
             try:
                 for row, pixels in enumerate(decoded):

@@ -11,7 +11,7 @@ from mid_fast.files import replacing
 
 
 def save_features(path: Path, paths: list[str], features: np.ndarray) -> None:
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with replacing(path, private=True) as scratch, scratch.open("wb") as file:
         np.savez(file, paths=np.array(paths), features=features)
 
 

@@ -48,5 +48,5 @@ def write_sheet(path: Path, answers: list[tuple[str, list[tuple[str, float]]]]) 
             draw.text((3 * _GAP + step_x, top + _HEIGHT / 2), "no match", "black", font, anchor="lm")
     info = PngInfo()
     info.add_text("Software", _MAKER)
-    with replacing(path) as scratch:
+    with replacing(path, private=True) as scratch:
         sheet.save(scratch, "PNG", pnginfo=info)

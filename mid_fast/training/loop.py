@@ -88,7 +88,8 @@ class Run:
 
     def finish(self) -> dict[str, Any] | None:
         """Trains to the last epoch, and returns the scores if there is anything to score."""
-        ranks.on_first(self._write_settings)
+        ranks.on_first(lambda: write_text(self.folder / CONFIG_FILE, to_yaml(self.config)))
+        extended = self.progress.step < self._total_steps
         if self.config.score_untrained and self.data.protocol and not self.progress.step:
             self.progress.untrained = self.score()[0]["results"]
         with self.stepper.prepared(), _caught_signals() as caught:
@@ -101,6 +102,8 @@ class Run:
             raise SystemExit(128 + stopped_by)
 
         metrics, features = self.score() if self.data.protocol else (None, None)
+        if extended:  # only now, so that an extension that fails costs nothing
+            ranks.on_first(self._remove_old_scores)
         if metrics:
             metrics |= {"untrained": self.progress.untrained} if self.progress.untrained else {}
             ranks.on_first(lambda: write_json(self.folder / METRICS_FILE, metrics))
@@ -119,11 +122,11 @@ class Run:
             summary = tuner.summary() if self.stepper.route.tuner is tuner else "the whole step runs on the library"
             log.info("Kernels (%s): %s.", self.config.kernels, summary)
 
-    def _write_settings(self) -> None:
-        if self.progress.step < self._total_steps:  # an extended run's old scores would pass for its new ones
-            for name in METRICS_FILE, REPORT_FILE:
+    def _remove_old_scores(self) -> None:
+        """Those that will not be written again, and would pass for the longer run's."""
+        for name, rewritten in (METRICS_FILE, self.data.protocol), (REPORT_FILE, self.config.report):
+            if not rewritten:
                 (self.folder / name).unlink(missing_ok=True)
-        write_text(self.folder / CONFIG_FILE, to_yaml(self.config))
 
     def _train(self, caught: list[int]) -> int:
         """Returns the signal that stopped it, or 0."""

@@ -58,7 +58,7 @@ def write_report(
         mixes=_mixes(model, data),
         rankings=None if features is None else _rankings(data, features),
     )
-    write_text(run / REPORT_FILE, page)
+    write_text(run / REPORT_FILE, page, private=True)
 
 
 def _uri(kind: str, content: io.BytesIO) -> str:

@@ -45,4 +45,7 @@ def claim(run: Path, resume: bool) -> FileLock:
         lock.release()
         raise UserError(problem)
     remove_partial(run)
+    if "checkpoint.safetensors" in has:
+        for left in run.glob(".tmp??????"):  # safetensors' own scratch, which version 0.1 let it write here
+            left.unlink()
     return lock
