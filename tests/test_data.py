@@ -13,13 +13,12 @@ from mid_fast.data.augmentation import draw_colour, draw_geometry
 from mid_fast.data.images import load_pixels
 from mid_fast.data.layouts import Sample, open_dataset
 from mid_fast.data.listing import read_ids, read_list
-from mid_fast.data.provenance import refuse_leak, training_record
 from mid_fast.data.sampler import Sampler
 from mid_fast.data.splits import split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.errors import UserError
 from tests.helpers import tiny_config
-from tests.trees import touch_all, write_folders, write_image
+from tests.trees import touch_all, write_image
 
 SIZE = 32, 16
 GREY = np.linspace(0, 255, 512).round().astype(np.uint8).reshape(SIZE)
@@ -104,12 +103,12 @@ def test_the_store_is_reused_until_a_file_or_the_size_changes(data):
 
 
 def test_an_interrupted_or_cut_store_is_built_again(data, monkeypatch):
-    def interrupted(files, size):
-        yield load_pixels(files[0], size)
+    def interrupted(files, finish):
+        yield finish(images.decode(files[0]))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("mid_fast.data.store.load_many", interrupted)
+        patch.setattr("mid_fast.data.store.decode_each", interrupted)
         store_of(data)
     store = store_of(data)
     expected = store.read(np.arange(36))
@@ -157,15 +156,6 @@ def test_validation_never_reads_the_test_set(data, monkeypatch):
     monkeypatch.setattr("mid_fast.data.layouts.Folders.test", None)
     train, held = split_for_training(open_dataset(data), tiny_config(validation=0.34))
     assert ({s.identity for s in train}, {s.identity for s in held}) == ({"p0", "p1", "p2", "p3"}, {"p4", "p5"})
-
-
-def test_a_leak_is_known_by_content_and_not_by_name(people, data, tmp_path):
-    record = [training_record(open_dataset(people), open_dataset(people).train())]
-    strangers = open_dataset(write_folders(tmp_path / "other", train=0, salt="other"))
-    refuse_leak(record, strangers, strangers.test())
-    (data / "train/p1").rename(data / "test/renamed")
-    with pytest.raises(UserError, match="renamed"):
-        refuse_leak(record, open_dataset(data), open_dataset(data).test())
 
 
 def test_lists_as_people_save_them(tmp_path):

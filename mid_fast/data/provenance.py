@@ -1,41 +1,66 @@
 """Remembering whom a model trained on, so that it is never scored on them."""
 
+import base64
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from mid_fast.data.images import BLANK
 from mid_fast.data.layouts import Dataset, Folders, Sample
 from mid_fast.errors import UserError, some
 
+Record = dict[str, Any]
+Digests = Callable[[list[Sample]], np.ndarray]  # each sample's `images.digest`
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
-
-def training_record(dataset: Dataset, train: list[Sample]) -> dict[str, Any]:
-    """For a user's folders, whose names mean nothing elsewhere, it holds a digest of two images of each identity."""
-    witnesses = {(s.identity, s.modality): s.path for s in train} if isinstance(dataset, Folders) else {}
-    paths = [dataset.root / path for path in witnesses.values()]
+def training_record(dataset: Dataset, train: list[Sample], digests: Digests) -> Record:
+    """The training identities' names, and a digest of every training image's pixels."""
+    known = np.setdiff1d(digests(train), np.uint64(BLANK)).astype("<u8")
     return {
         "dataset": dataset.name,
         "root": str(dataset.root),
         "trial": dataset.trial,
         "identities": sorted({sample.identity for sample in train}),
-        "witnesses": {_digest(path): path.stat().st_size for path in paths},
+        "images": base64.b64encode(known.tobytes()).decode(),
     }
 
 
-def refuse_leak(records: list[dict[str, Any]], dataset: Dataset, scored: list[Sample]) -> None:
+def refuse_leak(records: list[Record], dataset: Dataset, scored: list[Sample], digests: Digests) -> None:
+    """Raises if the model of `records` trained on any of the `scored` identities or images."""
     for record in (record for record in records if record["dataset"] == dataset.name):
-        leaked = set()
-        if not isinstance(dataset, Folders) or record["root"] == str(dataset.root):
-            leaked = set(record["identities"]) & {sample.identity for sample in scored}
-        if sizes := set(record["witnesses"].values()):  # finds them in a moved, renamed or re-split copy
-            files = ((sample.identity, dataset.root / sample.path) for sample in scored)
-            leaked |= {who for who, f in files if f.stat().st_size in sizes and _digest(f) in record["witnesses"]}
-        if leaked:
+        if leaked := _by_name(record, dataset, scored) | _by_witness(record, dataset, scored):
             trials = f" It trained on trial {record['trial']}, and this is trial {dataset.trial}."
-            raise UserError(
-                f"the model trained on {len(leaked)} of the identities it would be tested on, which leaks them into "
-                f"the score: {some(sorted(leaked))}.{trials if record['trial'] != dataset.trial else ''}"
-            )
+            raise _leak(leaked, trials if record["trial"] != dataset.trial else "")
+
+    if known := b"".join(base64.b64decode(record.get("images", "")) for record in records):
+        copies = [scored[index] for index in np.flatnonzero(np.isin(digests(scored), np.frombuffer(known, "<u8")))]
+        if copies:
+            paths = some((sample.path for sample in copies), 4)
+            raise _leak({sample.identity for sample in copies}, f" These are copies of training images: {paths}")
+
+
+def _leak(identities: set[str], detail: str) -> UserError:
+    return UserError(
+        f"the model trained on {len(identities)} of the identities it would be tested on, which leaks them into "
+        f"the score: {some(sorted(identities))}.{detail}"
+    )
+
+
+def _by_name(record: Record, dataset: Dataset, scored: list[Sample]) -> set[str]:
+    if isinstance(dataset, Folders) and record["root"] != str(dataset.root):
+        return set()  # the names of a user's folders mean nothing elsewhere
+    return set(record["identities"]) & {sample.identity for sample in scored}
+
+
+def _by_witness(record: Record, dataset: Dataset, scored: list[Sample]) -> set[str]:
+    """A model of format version 1 knows only two files of each identity, by their bytes."""
+    witnesses = record.get("witnesses", {})
+    sizes = set(witnesses.values())
+
+    def is_witness(path: Path) -> bool:
+        return path.stat().st_size in sizes and hashlib.sha256(path.read_bytes()).hexdigest()[:16] in witnesses
+
+    return {sample.identity for sample in scored if sizes and is_witness(dataset.root / sample.path)}

@@ -11,9 +11,12 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from mid_fast.data.images import DECODING_VERSION, load_many
+from mid_fast.data.images import DECODING_VERSION, all_or_error, decode_each, digest, resized
 from mid_fast.errors import UserError
 from mid_fast.files import cache_folder, remove_partial, replacing
+
+# Of the picture as it was decoded, and of the pixels here.
+_MARKS = np.dtype([("digest", "<u8"), ("checksum", "<u4")])
 
 
 def file_stamp(path: str) -> tuple[int, int, int]:
@@ -26,14 +29,14 @@ def file_stamp(path: str) -> tuple[int, int, int]:
 
 
 def _hash(lines: Iterable[object]) -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for line in lines:
-        digest.update(ascii(line).encode())
-    return digest.hexdigest()[:16]
+        hashed.update(ascii(line).encode())
+    return hashed.hexdigest()[:16]
 
 
 class ImageStore:
-    """The file holds each image's (H, W, 3) bytes in the order of the sorted paths, then each one's CRC-32."""
+    """The file holds each image's (H, W, 3) bytes in the order of the sorted paths, then each one's `_MARKS`."""
 
     def __init__(self, root: Path, paths: Iterable[str], size: tuple[int, int]) -> None:
         self._rows = {path: row for row, path in enumerate(sorted(set(paths)))}
@@ -45,7 +48,7 @@ class ImageStore:
         shape = len(files), *size, 3
         self.nbytes = int(np.prod(shape))
         with FileLock(folder / f"{slot}.lock"):
-            if not self.path.exists() or self.path.stat().st_size != self.nbytes + 4 * len(files):
+            if not self.path.exists() or self.path.stat().st_size != self.nbytes + _MARKS.itemsize * len(files):
                 remove_partial(folder, f"{slot}-*")
                 for old in sorted(folder.glob(f"{slot}-*.bin"), key=lambda file: file.stat().st_mtime)[:-1]:
                     old.unlink()
@@ -53,17 +56,19 @@ class ImageStore:
             with self.path.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._pixels = np.frombuffer(self._map, np.uint8, self.nbytes).reshape(shape)
-        self.checksums = np.frombuffer(self._map, "<u4", offset=self.nbytes)
+        marks = np.frombuffer(self._map, _MARKS, offset=self.nbytes)
+        self.digests, self.checksums = marks["digest"], marks["checksum"]
 
     def _build(self, files: list[str], size: tuple[int, int]) -> None:
-        checksums = np.empty(len(files), "<u4")
+        marks = np.empty(len(files), _MARKS)
+        pictures = all_or_error(decode_each(files, lambda picture: (resized(picture, size), digest(picture))))
         with replacing(self.path, private=True) as scratch, scratch.open("wb") as out:
-            decoded = tqdm(load_many(files, size), "Decoding", len(files), leave=False, disable=None, unit="image")
+            decoded = tqdm(pictures, "Decoding", len(files), leave=False, disable=None, unit="image")
             try:
-                for row, pixels in enumerate(decoded):
+                for row, (pixels, known_as) in enumerate(decoded):
                     out.write(pixels.data)
-                    checksums[row] = zlib.crc32(pixels.data)
-                out.write(checksums.data)
+                    marks[row] = known_as, zlib.crc32(pixels.data)
+                out.write(marks.tobytes())
             except OSError as error:
                 raise UserError(
                     f"cannot write {self.path}: {error.strerror}. Set MID_FAST_CACHE to a roomier folder"

@@ -54,7 +54,7 @@ def _middle(ordered: np.ndarray, percent: float) -> tuple[float, float]:
 
 
 def _reach(ordered: np.ndarray, low: float, high: float, gap: float) -> tuple[float, float]:
-    """Widens [low, high] over the sorted values, as far as a gap of `gap` times its width. A flat scene has no scale."""
+    """Widens [low, high] over the sorted values, up to a gap of `gap` times its width, if it has a width."""
     breaks = np.flatnonzero(np.diff(ordered) > gap * (high - low or np.inf))
     before, after = ordered[breaks], ordered[breaks + 1]
     return after[after <= low].max(initial=ordered[0]), before[before >= high].min(initial=ordered[-1])

@@ -1,6 +1,7 @@
 """Scoring a model or a feature file on a dataset."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from mid_fast import ranks
-from mid_fast.data.images import load_many
+from mid_fast.data.images import all_or_error, decode_each, digest, load_many
 from mid_fast.data.layouts import Dataset, RegDB, Sample, detect_layout, open_dataset
 from mid_fast.data.provenance import refuse_leak
 from mid_fast.data.splits import announced
@@ -56,6 +57,10 @@ def metrics_of(
     }
 
 
+def _digests(root: Path, samples: list[Sample]) -> np.ndarray:
+    return np.fromiter(all_or_error(decode_each((root / sample.path for sample in samples), digest)), np.uint64)
+
+
 def evaluate(
     root: Path,
     source: SavedModel | Path,
@@ -77,7 +82,7 @@ def evaluate(
     else:
         if missing := [path for path in paths if not (dataset.root / path).is_file()]:
             raise UserError(f"{len(missing)} test images are missing from {dataset.root}: {some(missing)}")
-        refuse_leak(source.trained_on, dataset, protocol.samples)
+        refuse_leak(source.trained_on, dataset, protocol.samples, partial(_digests, dataset.root))
         encoder, size = Encoder(source, str(device), flip=flip), source.config.size
         features = embed(encoder, protocol.samples, lambda part: load_many((dataset.root / p for p in part), size))
     if keep_features:

@@ -25,6 +25,7 @@ class Progress:
     data: dict[str, list[int]]
     ranks: int
     trained_on: list[dict[str, Any]]
+    decoding: int = 1  # the version of the decoder whose pixels `data` describes
     step: int = 0
     epoch_seconds: float = 0.0  # spent so far on an unfinished epoch
     log: list[dict[str, Any]] = field(default_factory=list)
@@ -56,11 +57,13 @@ def refuse_other_run(run: Path, saved: Progress, now: Progress) -> None:
         raise UserError(
             f"cannot resume {run} with {now.ranks} processes: it began with {saved.ranks}, which set its batch"
         )
+    # Another decoder may rightly give other pixels for the same files, and then only their counts can be compared.
+    compared = slice(None if saved.decoding == now.decoding else 1)
     differences = {
         "new identities": now.data.keys() - saved.data.keys(),
         "missing identities": saved.data.keys() - now.data.keys(),
         "identities whose images changed": {
-            n for n in now.data.keys() & saved.data.keys() if now.data[n] != saved.data[n]
+            n for n in now.data.keys() & saved.data.keys() if now.data[n][compared] != saved.data[n][compared]
         },
     }
     if found := [f"{kind}: {some(sorted(names))}" for kind, names in differences.items() if names]:

@@ -16,6 +16,7 @@ import torch
 from mid_fast import ranks
 from mid_fast.config import Config
 from mid_fast.data.feed import Feed
+from mid_fast.data.images import DECODING_VERSION
 from mid_fast.data.provenance import refuse_leak, training_record
 from mid_fast.errors import UserError
 from mid_fast.files import write_json, write_text
@@ -61,18 +62,19 @@ class Run:
         data = self.data = load_data(config, folder)
         objective = new_objective(config, data.train)
         self.progress = checkpoint.Progress(
-            asdict(config), checkpoint.data_fingerprint(data.store, data.train), ranks.count(), []
+            asdict(config), checkpoint.data_fingerprint(data.store, data.train), ranks.count(), [], DECODING_VERSION
         )
         tensors = None
         if (folder / checkpoint.CHECKPOINT_FILE).exists():
             tensors, saved = checkpoint.load_checkpoint(folder)
             checkpoint.refuse_other_run(folder, saved, self.progress)
-            self.progress = replace(saved, config=self.progress.config)
+            self.progress = replace(saved, config=asdict(config), data=self.progress.data, decoding=DECODING_VERSION)
+            ancestors = saved.trained_on[:-1]
         else:
             ancestors = initialise(objective)
-            if data.protocol:
-                refuse_leak(ancestors, data.dataset, data.protocol.samples)
-            self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train)]
+        self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train, data.digests)]
+        if data.protocol:
+            refuse_leak(self.progress.trained_on, data.dataset, data.protocol.samples, data.digests)
 
         tuner, self._card = Tuner(config.kernels), fingerprint(device) if has_triton(device) else "none"
         tuner.choices = dict(self.progress.kernels.get(self._card, {}))

@@ -31,6 +31,9 @@ class RunData:
     protocol: Protocol | None  # what the run is scored on
     store: ImageStore
 
+    def digests(self, samples: list[Sample]) -> np.ndarray:
+        return self.store.digests[self.store.rows(sample.path for sample in samples)]
+
     def pixels(self, paths: list[str]) -> Iterator[np.ndarray]:
         rows = self.store.rows(paths)
         for start in range(0, len(rows), 64):
