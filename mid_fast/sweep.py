@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from mid_fast import cli, recipes
 from mid_fast.config import SYNTHETIC
 from mid_fast.data.layouts import detect_layout
 from mid_fast.errors import UserError
-from mid_fast.experiments.jobs import Job, run_jobs, summarise
+from mid_fast.experiments.jobs import Job, data_stamp, run_jobs, summarise
 from mid_fast.experiments.tables import RECIPE_AS_GIVEN, TABLES
 from mid_fast.files import write_json
 
@@ -56,11 +57,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("--trials is for RegDB, the only dataset that trains once for each trial")
     trials = own["trials"] or (range(1, 11) if layout == "regdb" and "trial" not in flags else [common.trial])
 
+    stamps = {trial: data_stamp(replace(common, trial=trial)) for trial in trials}
     jobs = [
         Job(
             row,
             out / row.name / (f"trial_{trial}-seed_{seed}" if layout == "regdb" else f"seed_{seed}"),
             recipes.resolve(configs, flags | row.changes() | {"trial": trial, "seed": seed})[1],
+            stamps[trial],
         )
         for row in TABLES.get(own["table"], [RECIPE_AS_GIVEN])
         for trial in dict.fromkeys(trials)

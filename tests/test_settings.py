@@ -9,7 +9,7 @@ from mid_fast.errors import UserError
 from mid_fast.experiments.tables import TABLES
 from mid_fast.training.departures import departures
 from tests.helpers import ROOT, TINY, flags, python, read_json, tiny_config
-from tests.trees import write_regdb
+from tests.trees import write_image, write_regdb
 
 
 def resolved(*configs, **settings):
@@ -114,3 +114,18 @@ def test_a_table_runs_once_over_the_gpus_given(tmp_path, capsys):
         sweep.main([*args, "--trials", "1", "--lr", "0.5"])
     with pytest.raises(UserError, match=r"train_visible_3\.txt"):
         sweep.main([*args, "--trials", "3"])
+
+
+def test_a_sweep_never_reprints_scores_of_images_that_have_changed(tmp_path, capsys):
+    def printed():
+        sweep.main([*flags(TINY), "--data", str(data), "--out", str(tmp_path / "out"), "--trials", "1"])
+        return capsys.readouterr().out
+
+    data = write_regdb(tmp_path / "data")
+    before = printed()
+    for path in data.glob("Thermal/[56]/*"):
+        write_image(path, "a stranger")
+    assert printed() != before
+    write_image(next(data.glob("Thermal/1/*")), "a stranger in training")
+    with pytest.raises(UserError, match="identities whose images changed: 1"):
+        printed()

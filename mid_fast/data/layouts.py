@@ -49,6 +49,11 @@ class Dataset(ABC):
     @abstractmethod
     def test(self) -> list[Sample]: ...
 
+    def files(self) -> list[str]:
+        """The images of both splits, and the lists and draws that say what they are."""
+        lists = (f"{folder}/{entry.name}" for folder in ("exp", "idx") for entry in entries(self.root / folder))
+        return [*(sample.path for sample in self.train() + self.test()), *lists]
+
     def _camera_folders(self, ids: list[int], cameras: list[tuple[str, int, str]]) -> list[Sample]:
         """The images of `<folder>/<identity>/` for each (folder, camera, modality), by identity and then camera."""
         others: list[str] = []

@@ -35,6 +35,11 @@ def _hash(lines: Iterable[object]) -> str:
     return hashed.hexdigest()[:16]
 
 
+def files_stamp(files: Iterable[str]) -> str:
+    """Changes with any of the files, or with the pixels that decoding gives for them."""
+    return _hash([DECODING_VERSION, *((file, file_stamp(file)) for file in files)])
+
+
 class ImageStore:
     """The file holds each image's (H, W, 3) bytes in the order of the sorted paths, then each one's `_MARKS`."""
 
@@ -44,7 +49,7 @@ class ImageStore:
         folder = cache_folder("images")
         # One slot for a dataset and size. It keeps two versions, since a validation run leaves out the test images.
         slot = _hash([str(root), size])
-        self.path = folder / f"{slot}-{_hash([DECODING_VERSION, *((f, file_stamp(f)) for f in files)])}.bin"
+        self.path = folder / f"{slot}-{files_stamp(files)}.bin"
         shape = len(files), *size, 3
         self.nbytes = int(np.prod(shape))
         with FileLock(folder / f"{slot}.lock"):

@@ -13,7 +13,8 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from mid_fast import recipes
-from mid_fast.config import Config, refuse_other_settings
+from mid_fast.config import SYNTHETIC, Config, refuse_other_settings
+from mid_fast.data.layouts import open_dataset
 from mid_fast.errors import UserError
 from mid_fast.experiments.tables import Row
 from mid_fast.files import read_text, write_text
@@ -22,10 +23,24 @@ from mid_fast.training.run_folder import CONFIG_FILE, METRICS_FILE
 log = logging.getLogger(__name__)
 
 
+_STAMP_FILE = "scored_on.txt"
+
+
+def data_stamp(config: Config) -> str:
+    """Changes with any file that the run reads, or with how it is decoded."""
+    from mid_fast.data.store import files_stamp  # imports the decoders
+
+    if config.data == SYNTHETIC:
+        return SYNTHETIC
+    dataset = open_dataset(Path(str(config.data)), config.trial)
+    return files_stamp(f"{dataset.root}/{path}" for path in dataset.files())
+
+
 class Job(NamedTuple):
     row: Row
     folder: Path
     config: Config
+    data: str  # `data_stamp`, as the sweep began
 
     def finished(self) -> bool:
         """Refuses a folder that holds some other run, whose scores would pass for this one's."""
@@ -33,8 +48,17 @@ class Job(NamedTuple):
             return False
         before = recipes.saved_config(self.folder / CONFIG_FILE)
         refuse_other_settings(self.folder, before, self.config)
-        same = replace(before, device=self.config.device) == self.config  # else the trainer compares the data
-        return same and (self.folder / METRICS_FILE).exists()
+        # On any doubt the trainer resumes: it refuses other training images, and scores the test images again.
+        stamp = self.folder / _STAMP_FILE
+        same = replace(before, device=self.config.device) == self.config
+        return same and (self.folder / METRICS_FILE).exists() and stamp.exists() and read_text(stamp) == self._stamp
+
+    @property
+    def _stamp(self) -> str:
+        return f"{self.data} {self.config.epochs}\n"
+
+    def mark_finished(self) -> None:
+        write_text(self.folder / _STAMP_FILE, self._stamp)
 
     def start(self, gpu: str | None) -> "subprocess.Popen[bytes]":
         request = self.folder / "requested.yaml"
@@ -74,6 +98,8 @@ def run_jobs(jobs: list[Job], gpus: list[str]) -> None:
                 if process.returncode or not (job.folder / METRICS_FILE).exists():
                     last_words = (job.folder / "output.txt").read_text(errors="replace").strip().splitlines()[-1:]
                     failures.append(f"\n  {job.folder / 'output.txt'}: {''.join(last_words)}")
+                else:
+                    job.mark_finished()
     finally:
         for process in running:
             process.terminate()  # each saves a checkpoint and exits
