@@ -158,6 +158,16 @@ def test_bad_features(change, message, tmp_path, scores):
         scores(*args)
 
 
+@pytest.mark.parametrize("infrared", [30, 80])
+def test_features_that_are_all_equal_have_no_score(infrared, tmp_path, scores):
+    angles = {f"test/{who}/{m}/0.png": a for who in "abc" for m, a in (("visible", 30), ("infrared", infrared))}
+    args = at_angles(tmp_path, angles)
+    paths, features = np.load(args[1]).values()
+    np.savez(args[1], paths=paths, features=features * np.arange(1, 7)[:, None])
+    with pytest.raises(UserError, match="all equal"):
+        scores(*args)
+
+
 def test_no_valid_query_and_no_model(tmp_path, scores):
     with pytest.raises(UserError, match="no valid query"):
         scores(*at_angles(tmp_path, {"test/a/visible/0.png": 0, "test/b/infrared/0.png": 10}))

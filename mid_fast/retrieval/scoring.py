@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mid_fast.errors import UserError
 from mid_fast.ops import rank_metrics
 from mid_fast.ops.common import exact_float32
 from mid_fast.retrieval.protocols import Protocol, Setting
@@ -17,6 +18,7 @@ from mid_fast.retrieval.rerank import reranked_scores
 RANKS = 1, 5, 10, 20
 METRICS = (*(f"rank{rank}" for rank in RANKS), "mAP", "mINP")
 FALSE_MATCH_RATE = 0.01
+_SAME = 1e-7  # a squared distance that float32 cosines cannot tell from 0
 _SCORES_AT_ONCE = 1 << 22  # 16 MB: a block stays in the cache for all the trials that read it
 
 
@@ -24,6 +26,9 @@ def score(protocol: Protocol, features: Tensor, rerank: bool = False) -> dict[st
     """Each setting's results, in percent. `features` has a row for each sample, and ranking runs on its device."""
     device, ids = features.device, torch.from_numpy(protocol.identities()).to(features.device)
     features = F.normalize(features.float())
+
+    for setting in protocol.settings:
+        _refuse_collapsed(setting, features, ids)
 
     # Trials with the same queries share one product, whichever setting they belong to.
     groups = defaultdict(list)
@@ -40,6 +45,21 @@ def score(protocol: Protocol, features: Tensor, rerank: bool = False) -> dict[st
         setting.name: _summary(setting, [torch.cat(outcomes[setting.name, n], 1) for n in range(len(setting.trials))])
         for setting in protocol.settings
     }
+
+
+def _refuse_collapsed(setting: Setting, features: Tensor, ids: Tensor) -> None:
+    """Where every score ties, the gallery's order decides, and that can look far better than chance."""
+    queries, gallery = (torch.from_numpy(indices).to(ids.device) for indices in setting.trials[0])
+    # One query alone makes no score to mistake for a method's, so it may tie with all of a gallery that it is not in.
+    alike = gallery if len(queries) > 1 else torch.cat([gallery, queries])
+
+    def all_equal(rows: Tensor) -> bool:
+        return bool((features[rows] - features[alike[0]]).square().sum(1).max() < _SAME)
+
+    if all_equal(alike[-1:]) and all_equal(alike) and len(ids[gallery].unique()) > 1:  # the first test is the quick one
+        raise UserError(
+            f"the features of {setting.name}'s gallery are all equal, so they rank nothing and have no score"
+        )
 
 
 def _rank_group(
