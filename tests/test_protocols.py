@@ -10,6 +10,8 @@ import pytest
 from mid_fast import evaluate
 from mid_fast.data.layouts import open_dataset
 from mid_fast.errors import UserError
+from mid_fast.ops import rank_metrics
+from mid_fast.retrieval import scoring
 from mid_fast.retrieval.protocols import protocol_for
 from tests.helpers import ROOT, read_json, train
 from tests.trees import touch_all, write_llcm, write_regdb, write_sysu, write_text
@@ -166,6 +168,17 @@ def test_features_that_are_all_equal_have_no_score(infrared, tmp_path, scores):
     np.savez(args[1], paths=paths, features=features * np.arange(1, 7)[:, None])
     with pytest.raises(UserError, match="all equal"):
         scores(*args)
+
+
+def test_reranking_in_blocks_gives_the_scores_of_one_block(tmp_path, scores, monkeypatch):
+    rng, heights = random.Random(0), []
+    names = [(f"test/{who}/{m}/{i}.png", who) for who in range(20) for m in ("visible", "infrared") for i in range(8)]
+    args = at_angles(tmp_path, {path: 4 * who + rng.gauss(0, 4) for path, who in names})
+    whole = scores(*args, "--rerank")["results"]["infrared_to_visible"]
+    monkeypatch.setattr(scoring, "_SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(scoring, "rank_metrics", lambda s, *a, **k: heights.append(len(s)) or rank_metrics(s, *a, **k))
+    assert scores(*args, "--rerank")["results"]["infrared_to_visible"]["mAP"] == pytest.approx(whole["mAP"], abs=1e-3)
+    assert max(heights) == 64
 
 
 def test_no_valid_query_and_no_model(tmp_path, scores):

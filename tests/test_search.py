@@ -94,7 +94,9 @@ def test_reranking_is_its_dense_definition(queries, gallery, device, monkeypatch
     monkeypatch.setattr(rerank, "_BLOCK", 48)
     points = F.normalize(torch.randn(9, 16)[torch.arange(queries + gallery) % 9] + torch.randn(queries + gallery, 16))
     expected = dense_distances(*(part.double().numpy() for part in points.split([queries, gallery])))
-    actual = rerank.reranked_scores(*points.to(device).split([queries, gallery]))
+    blocks = list(rerank.reranked_blocks(*points.to(device).split([queries, gallery]), 32))
+    assert max(map(len, blocks)) <= 32
+    actual = torch.cat(blocks)
     np.testing.assert_allclose(1 - actual.cpu(), expected, atol=1e-5)
 
 

@@ -1,7 +1,7 @@
 """k-reciprocal re-ranking (Zhong et al., CVPR 2017), on sparse matrices."""
 
 import warnings
-from itertools import pairwise
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,24 @@ from mid_fast.ops.common import exact_float32
 _BLOCK, _QUERIES = 1024, 32  # rows at a time, in the products and in the Jaccard sums
 
 
-def reranked_scores(queries: Tensor, gallery: Tensor, k1: int = 20, k2: int = 6, weight: float = 0.3) -> Tensor:
-    """(Q, G): 1 minus the re-ranked distance, for features of unit length. `weight` is the original distance's."""
+def reranked_scores(queries: Tensor, gallery: Tensor) -> Tensor:
+    """(Q, G): all of `reranked_blocks` at once."""
+    return next(reranked_blocks(queries, gallery, len(queries)))
+
+
+def reranked_blocks(
+    queries: Tensor, gallery: Tensor, rows: int, k1: int = 20, k2: int = 6, weight: float = 0.3
+) -> Iterator[Tensor]:
+    """1 minus the re-ranked distance, for that many `rows` of queries at a time. All the queries shape each block.
+
+    The features have unit length. `weight` is the original distance's.
+    """
     from scipy import sparse
 
     points, count = torch.cat([queries, gallery]), len(queries)
     size = len(points)
     with exact_float32(points.device):
-        nearest, furthest, cosines = _neighbours(points, count, min(max(k1 + 1, k2), size))
+        nearest, furthest = _neighbours(points, min(max(k1 + 1, k2), size))
     scale = (2 - 2 * furthest).clamp(min=1e-6)  # squared distances are divided by their row's largest
 
     def first(k: int) -> Any:
@@ -40,22 +50,23 @@ def reranked_scores(queries: Tensor, gallery: Tensor, k1: int = 20, k2: int = 6,
     encoding = members.multiply(1 / members.sum(1)[:, None])
     encoding = (first(k2) @ encoding / min(k2, size)).astype(np.float32).tocsr()
 
-    shared = torch.from_numpy(_shared_mass(encoding[:count], encoding[count:].T.tocsr())).to(points.device)
-    jaccard_similarity = shared.div_(2 - shared)
-    original = cosines.mul_(-2).add_(2).div_(scale[:count, None])
-    return jaccard_similarity.mul_(1 - weight).add_(weight).sub_(original, alpha=weight)
+    gallery_by_column = encoding[count:].T.tocsr()
+    for start in range(0, count, rows):
+        block = slice(start, min(start + rows, count))
+        shared = torch.from_numpy(_shared_mass(encoding[block], gallery_by_column)).to(points.device)
+        with exact_float32(points.device):
+            original = (queries[block] @ gallery.T).mul_(-2).add_(2).div_(scale[block, None])
+        yield shared.div_(2 - shared).mul_(1 - weight).add_(weight).sub_(original, alpha=weight)
 
 
-def _neighbours(points: Tensor, count: int, k: int) -> tuple[np.ndarray, Tensor, Tensor]:
-    """Each point's k nearest, itself first; its lowest cosine; and the first `count` points' cosines to the rest.
+def _neighbours(points: Tensor, k: int) -> tuple[np.ndarray, Tensor]:
+    """Each point's k nearest, itself first, and its lowest cosine.
 
     The product is symmetric, so each pair of blocks is multiplied once and read both ways.
     """
     size = len(points)
     best, nearest = points.new_full((size, k), -torch.inf), points.new_zeros((size, k), dtype=torch.int64)
-    furthest, cosines = points.new_ones(size), points.new_empty(count, size - count)
-    bounds = [*range(0, count, _BLOCK), *range(count, size, _BLOCK), size]
-    blocks = [slice(start, stop) for start, stop in pairwise(bounds)]
+    furthest, blocks = points.new_ones(size), [slice(start, start + _BLOCK) for start in range(0, size, _BLOCK)]
 
     def merge(rows: slice, columns: slice, block: Tensor) -> None:
         values, indices = block.topk(min(k, block.shape[1]), sorted=False)
@@ -66,14 +77,12 @@ def _neighbours(points: Tensor, count: int, k: int) -> tuple[np.ndarray, Tensor,
     for index, rows in enumerate(blocks):
         for columns in blocks[index:]:
             block = points[rows] @ points[columns].T
-            if rows.start < count <= columns.start:
-                cosines[rows, columns.start - count : columns.stop - count] = block
             if rows == columns:
                 block.fill_diagonal_(2)  # ahead of its own duplicates
             else:
                 merge(columns, rows, block.T.contiguous())
             merge(rows, columns, block)
-    return nearest.cpu().numpy(), furthest, cosines
+    return nearest.cpu().numpy(), furthest
 
 
 def _products_at(points: Tensor, pattern: Any) -> np.ndarray:

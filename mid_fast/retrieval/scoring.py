@@ -13,7 +13,7 @@ from mid_fast.errors import UserError
 from mid_fast.ops import rank_metrics
 from mid_fast.ops.common import exact_float32
 from mid_fast.retrieval.protocols import Protocol, Setting
-from mid_fast.retrieval.rerank import reranked_scores
+from mid_fast.retrieval.rerank import reranked_blocks
 
 RANKS = 1, 5, 10, 20
 METRICS = (*(f"rank{rank}" for rank in RANKS), "mAP", "mINP")
@@ -30,11 +30,11 @@ def score(protocol: Protocol, features: Tensor, rerank: bool = False) -> dict[st
     for setting in protocol.settings:
         _refuse_collapsed(setting, features, ids)
 
-    # Trials with the same queries share one product, whichever setting they belong to.
+    # Trials with the same queries share one product, whichever setting they belong to. Re-ranking shares nothing.
     groups = defaultdict(list)
     for setting in protocol.settings:
         for number, trial in enumerate(setting.trials):
-            groups[trial.queries.tobytes()].append((setting, number))
+            groups[(setting.name, number) if rerank else trial.queries.tobytes()].append((setting, number))
 
     outcomes = defaultdict(list)
     with exact_float32(device):
@@ -71,16 +71,15 @@ def _rank_group(
     places = [torch.from_numpy(used.searchsorted(trial.gallery)).to(ids.device) for trial in trials]
     queries, columns = (torch.from_numpy(indices).to(ids.device) for indices in (trials[0].queries, used))
     gallery = features[columns]
+    height = max(_SCORES_AT_ONCE // len(used), 64)
+    reranked = reranked_blocks(features[queries], gallery[places[0]], height) if rerank else None
 
-    for rows in queries.split(len(queries) if rerank else max(_SCORES_AT_ONCE // len(used), 64)):
+    for rows in queries.split(height):
         cosines = features[rows] @ gallery.T
         # (gallery, queries), so that each trial's maximum reads whole rows.
         strangers = cosines.masked_fill(ids[rows, None] == ids[columns], -torch.inf).T.contiguous()
         for (setting, number), place in zip(members, places, strict=True):
-            if rerank:
-                scores = reranked_scores(features[rows], gallery[place])
-            else:
-                scores = cosines.gather(1, place.expand(len(rows), -1))
+            scores = next(reranked) if reranked else cosines.gather(1, place.expand(len(rows), -1))
             cameras = None if setting.cameras is None else torch.from_numpy(setting.cameras).to(ids.device)
             metrics = rank_metrics(
                 scores,
