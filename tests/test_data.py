@@ -18,7 +18,7 @@ from mid_fast.data.splits import split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.errors import UserError
 from tests.helpers import tiny_config
-from tests.trees import touch_all, write_image
+from tests.trees import touch_all, write_image, write_regdb
 
 SIZE = 32, 16
 GREY = np.linspace(0, 255, 512).round().astype(np.uint8).reshape(SIZE)
@@ -135,6 +135,19 @@ def test_litter_is_passed_over_and_any_name_is_an_identity(data, caplog):
     assert len(train) == len(clean)
     assert "张 三 [1]" in {sample.identity for sample in train}
     assert "photo.heic" in caplog.text
+
+
+def test_an_unpacked_archive_and_the_usual_folder_names_are_understood(people, tmp_path):
+    nested = write_regdb(tmp_path / "RegDB/RegDB")
+    touch_all(tmp_path, ["RegDB/readme.txt", "RegDB/__MACOSX/RegDB/idx/test_visible_1.txt"])
+    assert open_dataset(tmp_path / "RegDB").root == open_dataset(tmp_path).root == nested
+    data = shutil.copytree(people, tmp_path / "RegDB/mine")
+    with pytest.raises(UserError, match="several datasets"):
+        open_dataset(tmp_path / "RegDB")
+
+    for old, new in ("p0/visible", "p0/RGB"), ("p0/infrared", "p0/IR"), ("p1/infrared", "p1/thermal"), ("", "../Train"):
+        (data / "train" / old).rename(data / "train" / new)
+    assert sorted(s[1:] for s in open_dataset(data).train()) == sorted(s[1:] for s in open_dataset(people).train())
 
 
 @pytest.mark.parametrize(

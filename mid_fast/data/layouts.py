@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from mid_fast.data.listing import entries, images_below, read_ids, read_list, report_passed_over
-from mid_fast.errors import UserError
+from mid_fast.errors import UserError, some
 from mid_fast.modality import MODALITIES
 
 VISIBLE, INFRARED = MODALITIES
+_FOLDER_NAMES = dict.fromkeys(("visible", "vis", "rgb", "colour", "color"), VISIBLE)
+_FOLDER_NAMES |= dict.fromkeys(("infrared", "ir", "nir", "lwir", "thermal"), INFRARED)
+_WRAPPERS = 2  # how many folders deep an unpacked archive may hold its dataset
 
 
 class Sample(NamedTuple):
@@ -122,17 +125,25 @@ class Llcm(Dataset):
 class Folders(Dataset):
     """`{train,test}/<identity>/{visible,infrared}/<images>`."""
 
-    name, recipe, markers = "folders", "small", ("train", "test")
+    name, recipe, markers = "folders", "small", ("[Tt]rain", "[Tt]est", "TRAIN", "TEST")
+
+    def folder_of(self, split: str) -> str | None:
+        """The split's folder, in whichever case it is spelled."""
+        names = [entry.name for entry in entries(self.root) if entry.name.lower() == split]
+        if len(names) > 1:
+            raise UserError(f"{self.root} has both {names[0]} and {names[1]}; keep one")
+        return names[0] if names else None
 
     def _split(self, split: str) -> list[Sample]:
         samples, others = [], []
+        split = self.folder_of(split) or split
         for person in entries(self.root / split):
             if not person.is_dir():
                 others.append(f"{split}/{person.name}")
             identity = unicodedata.normalize("NFC", person.name)  # macOS spells accents its own way
             for entry in entries(person.path):
-                folder, modality = f"{split}/{person.name}/{entry.name}", entry.name.lower()
-                if modality in MODALITIES:
+                folder, modality = f"{split}/{person.name}/{entry.name}", _FOLDER_NAMES.get(entry.name.lower())
+                if modality:
                     samples += [Sample(path, identity, modality) for path in images_below(self.root, folder, others)]
                 else:
                     others.append(folder)
@@ -146,20 +157,35 @@ class Folders(Dataset):
         return self._split("test")
 
 
-def detect_layout(root: Path) -> type[Dataset]:
+def _find(root: Path) -> tuple[Path, type[Dataset]]:
     if not root.is_dir():
         raise UserError(f"data: there is no folder {root}")
-    for layout in Sysu, RegDB, Llcm, Folders:
-        if any(any(root.glob(marker)) for marker in layout.markers):
-            return layout
+    folders = [root]
+    for _ in range(1 + _WRAPPERS):
+        found = {folder: layout for folder in folders if (layout := _layout_of(folder))}
+        if len(found) > 1:
+            raise UserError(f"data: {root} holds several datasets; name one of {some(found)}")
+        if found:
+            return found.popitem()
+        folders = [Path(entry) for folder in folders for entry in entries(folder) if entry.is_dir()]
     raise UserError(
         f"data: {root} has no known layout. Expected {{train,test}}/<identity>/{{visible,infrared}}/, "
         "exp/test_id.txt (SYSU-MM01), idx/test_visible_1.txt (RegDB) or idx/test_id.txt (LLCM)"
     )
 
 
+def _layout_of(folder: Path) -> type[Dataset] | None:
+    layouts = (layout for layout in (Sysu, RegDB, Llcm, Folders) if any(any(folder.glob(m)) for m in layout.markers))
+    return next(layouts, None)
+
+
+def detect_layout(root: Path) -> type[Dataset]:
+    return _find(root)[1]
+
+
 def open_dataset(root: Path, trial: int = 1) -> Dataset:
-    layout = detect_layout(root)
+    """`root` is the dataset's folder, or the one that its archive was unpacked into."""
+    root, layout = _find(root)
     if trial != 1 and layout is not RegDB:
         raise UserError(f"trial {trial} was asked for, but only RegDB has trials and {root} is not RegDB")
     return layout(root.resolve(), trial)

@@ -38,7 +38,7 @@ def split_for_training(dataset: Dataset, config: Config) -> tuple[list[Sample], 
         names, held = names[:-count], set(names[-count:])
         scored = announced(dataset, "validation", [sample for sample in train if sample.identity in held])
         train = [sample for sample in train if sample.identity not in held]
-    elif isinstance(dataset, Folders) and not (dataset.root / "test").exists():
+    elif isinstance(dataset, Folders) and not dataset.folder_of("test"):
         log.warning(
             "%s has no test folder, so this run will not be scored. --validation 0.2 would score it.", dataset.root
         )
