@@ -1,21 +1,25 @@
 """From recipes, override files and flags to one `Config`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from mid_fast.config import NETWORK_SETTINGS, SYNTHETIC, Config
-from mid_fast.data.layouts import detect_layout
+from mid_fast.data.layouts import Folders, open_dataset
+from mid_fast.data.listing import entries
 from mid_fast.errors import UserError
 from mid_fast.files import read_text
 
 _RECIPES = Path(str(files("mid_fast.configs")))
 _OVERRIDES = _RECIPES / "overrides"
+_SETTINGS = {field.name for field in fields(Config)}
+# RegDB trains on 206 people in 4,120 images, and SYSU-MM01 on 395 in 34,167.
+_MANY_PEOPLE, _MANY_IMAGES = 200, 12_000
 
 
 def recipe_names() -> list[str]:
@@ -32,42 +36,74 @@ def add_settings(parser: ArgumentParser) -> ArgumentParser:
     return parser
 
 
-def resolve(configs: Sequence[str], flags: dict[str, Any], resumed: Config | None = None) -> tuple[str, Config]:
-    """Applies `configs` in order, then `flags`. Returns a name for the run too.
+class Resolved(NamedTuple):
+    name: str  # of the recipe, which a new run's folder takes
+    config: Config
+    origin: str  # where the settings came from, for the user
 
-    Where no whole recipe is among the configs, they are laid over the `resumed` run's settings, or else over the
-    dataset's own recipe. A fine-tuned run takes its network and input size from the run it starts from.
+
+def _default_recipe(data: str, device: str) -> tuple[str, str]:
+    """The recipe for a dataset that was given none, and why."""
+    if data == SYNTHETIC:
+        return "demo", "there is no dataset"
+    dataset = open_dataset(Path(data).expanduser())
+    if not isinstance(dataset, Folders):
+        return dataset.recipe, f"it is {dataset.name}'s own"
+    people = sum(entry.is_dir() for entry in entries(dataset.root / (dataset.folder_of("train") or "train")))
+    if people < _MANY_PEOPLE:
+        return dataset.recipe, f"{people} training identities are too few for a ResNet-50"
+
+    from mid_fast.hardware import pick_device  # imports torch
+
+    if pick_device(device).type == "cpu":
+        return dataset.recipe, "a ResNet-50 would take days on a CPU"
+    images = len(dataset.train())
+    return (
+        "sysu_plus" if images >= _MANY_IMAGES else "regdb_plus",
+        f"there is a GPU, for {images:,} images of {people} people",
+    )
+
+
+def resolve(configs: Sequence[str], flags: dict[str, Any], resumed: Config | None = None) -> Resolved:
+    """Takes the last whole recipe among `configs`, and applies the others in order, then `flags`.
+
+    Without one, they are laid over the `resumed` run's settings, or else over the recipe that suits the dataset and
+    the machine. A fine-tuned run takes its network and input size from the run it starts from.
     """
     layers = [layer for name in configs for layer in _layers(name, Path(), ())]
     recipes = [(path, settings) for path, settings in layers if path.parent == _RECIPES]
     changes = _merged([layer for layer in layers if layer not in recipes]) | flags
-    if resumed and not recipes:
-        recipes = [(Path("resumed"), asdict(resumed))]
-    elif not recipes:
-        data = changes.get("data") or SYNTHETIC
-        recipes = _layers("demo" if data == SYNTHETIC else detect_layout(Path(data).expanduser()).recipe, Path(), ())
-    settings: dict[str, Any] = ({"data": resumed.data} if resumed else {}) | _merged(recipes)
+    if recipes:
+        name, settings, origin = recipes[-1][0].stem, recipes[-1][1], f"Recipe {recipes[-1][0].stem}, as asked"
+    elif resumed or changes.keys() >= _SETTINGS:  # a run's config.yaml leaves a recipe nothing to say
+        name, settings, origin = "run", asdict(resumed) if resumed else {}, "The settings of an earlier run"
+    else:
+        name, reason = _default_recipe(changes.get("data") or SYNTHETIC, changes.get("device") or "auto")
+        settings, origin = override_settings([name]), f"Recipe {name}, since {reason}"
+    settings = ({"data": resumed.data} if resumed else {}) | settings
     if changes.get("init"):
         from mid_fast.model.saved import SavedModel  # imports torch
 
         parent = SavedModel.load(changes["init"]).config
-        settings |= {name: getattr(parent, name) for name in (*NETWORK_SETTINGS, "height", "width", "pad")}
+        settings |= {key: getattr(parent, key) for key in (*NETWORK_SETTINGS, "height", "width", "pad")}
     settings |= changes
 
     if not settings.get("data"):
-        raise UserError(f"the recipe {recipes[-1][0].stem} needs a dataset: give --data")
-    for name, keywords in ("data", [SYNTHETIC]), ("init", []), ("weights", ["imagenet", "random"]):
-        if settings.get(name) and settings[name] not in keywords:
-            settings[name] = str(Path(settings[name]).expanduser().resolve())
-    return recipes[-1][0].stem, Config(**settings)
+        raise UserError(f"the recipe {name} needs a dataset: give --data")
+    for key, keywords in ("data", [SYNTHETIC]), ("init", []), ("weights", ["imagenet", "random"]):
+        if settings.get(key) and settings[key] not in keywords:
+            settings[key] = str(Path(settings[key]).expanduser().resolve())
+    return Resolved(name, Config(**settings), origin)
 
 
 def override_settings(names: Sequence[str]) -> dict[str, Any]:
     return _merged([layer for name in names for layer in _layers(name, Path(), ())])
 
 
-def saved_config(path: Path) -> Config:
-    return Config(**_file(path))
+def saved_config(path: Path) -> Config | None:
+    """The settings that a run wrote at `path`. None for no file, or for one of the user's, which leaves some out."""
+    settings = _file(path) if path.exists() else {}
+    return Config(**settings) if settings.keys() == _SETTINGS else None
 
 
 def to_yaml(config: Config) -> str:

@@ -1,5 +1,6 @@
 """Train MID. With no arguments, trains a small demo on synthetic figures."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,6 +13,8 @@ from mid_fast.config import Config, refuse_other_settings
 from mid_fast.errors import UserError
 from mid_fast.training.run_folder import CONFIG_FILE, claim, new_folder
 
+log = logging.getLogger("mid_fast")
+
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="python -m mid_fast.train", description=__doc__)
@@ -20,7 +23,7 @@ def _parser() -> ArgumentParser:
         action="append",
         metavar="NAME|FILE",
         help=f"A recipe ({', '.join(recipes.recipe_names())}), an override ({', '.join(recipes.override_names())}) "
-        "or a YAML file; may be repeated. The default is the dataset's own recipe.",
+        "or a YAML file; may be repeated. The default suits the dataset and the machine.",
     )
     parser.add_argument("--out", metavar="RUN", help="The run's folder. The default is a new one under runs/.")
     parser.add_argument("--resume", action="store_true", help="Continue the run in --out.")
@@ -35,13 +38,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     if resume:
         if folder is None:
             raise UserError("--resume needs --out, the run to continue")
-        if (folder / CONFIG_FILE).exists():
-            before = recipes.saved_config(folder / CONFIG_FILE)
-        elif not configs and not flags:
+        before = recipes.saved_config(folder / CONFIG_FILE)
+        if not before and (folder / CONFIG_FILE).exists():  # the user's own file, put there to start the run
+            configs = configs or [str(folder / CONFIG_FILE)]
+        if not before and not configs and not flags:
             raise UserError(f"there is no run to resume in {folder}")
-    name, config = recipes.resolve(configs, flags, before)
+    name, config, origin = recipes.resolve(configs, flags, before)
     if folder and before:
         refuse_other_settings(folder, before, config)
+    log.info("%s; learning rate %g.", origin, config.lr)
     _train(config, name, folder, resume)
 
 

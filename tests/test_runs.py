@@ -23,7 +23,20 @@ from mid_fast.training.run_folder import claim
 from tests.helpers import TINY, flags, python, read_json, same_bits, train
 from tests.trees import write_folders, write_image
 
-LONG = "--config", "small", "--config", "plus", "--epochs", 50, "--steps_per_epoch", 5
+LONG = (
+    "--config",
+    "small",
+    "--config",
+    "plus",
+    "--epochs",
+    50,
+    "--steps_per_epoch",
+    5,
+    "--average",
+    0.999,
+    "--schedule",
+    "cosine",
+)
 FILES = "model.safetensors", "checkpoint.safetensors"
 
 
@@ -103,7 +116,7 @@ def test_a_run_is_never_overwritten_or_shared(run, people, tmp_path):
 
 
 def test_a_resume_names_what_differs(run, people, tmp_path):
-    with pytest.raises(UserError, match=r"lr was 0\.01 and is now 0\.5"):
+    with pytest.raises(UserError, match=r"lr was 0\.03 and is now 0\.5"):
         train(people, run, "--resume", "--lr", 0.5)
     other = shutil.copytree(people, tmp_path / "other")
     write_image(other / "train/p1/visible/0.png", "someone else")

@@ -203,7 +203,7 @@ def test_tensorboard_has_the_log(run):
 
 
 def test_the_guides_commands_run(tmp_path):
-    """With a tiny recipe in place of `small`."""
+    """With a tiny recipe in place of the default."""
     pytest.importorskip("onnxruntime")
     guide = (ROOT / "docs/guide.md").read_text(encoding="utf-8")
     (tmp_path / "tiny.yaml").write_text(json.dumps({"base": "small"} | TINY))
@@ -211,7 +211,7 @@ def test_the_guides_commands_run(tmp_path):
     write_folders(tmp_path / "depot", salt="depot")
     for path in "monday/a.jpg", "monday/b.jpg", "tuesday/c.jpg", "night.png":
         write_image(tmp_path / path, path)
-    script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)).replace("--config small", "--config tiny.yaml")
+    script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)).replace(".train ", ".train --config tiny.yaml ")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     result = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

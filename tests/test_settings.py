@@ -1,6 +1,8 @@
+import json
 from dataclasses import fields
 
 import pytest
+import torch
 
 from benchmarks.workload import noise_stepper
 from mid_fast import recipes, sweep, train
@@ -9,7 +11,7 @@ from mid_fast.errors import UserError
 from mid_fast.experiments.tables import TABLES
 from mid_fast.training.departures import departures
 from tests.helpers import ROOT, TINY, flags, python, read_json, tiny_config
-from tests.trees import write_image, write_regdb
+from tests.trees import touch_all, write_image, write_regdb
 
 
 def resolved(*configs, **settings):
@@ -24,6 +26,44 @@ def test_a_benchmark_gets_its_own_recipe_under_any_override(tmp_path):
     assert len(departures(resolved(data=data))) == 5
     assert resolved("regdb_plus", data=data).average == 0.99 != resolved("plus", data=data).average
     assert resolved("small", data=data).backbone == "resnet18"
+
+
+def test_the_last_recipe_replaces_an_earlier_one(people):
+    assert recipes.resolve(["small", "sysu"], {"data": str(people)})[:2] == ("sysu", resolved("sysu", data=str(people)))
+
+
+@pytest.mark.parametrize(
+    ("identities", "images", "device", "recipe"),
+    [
+        (199, 1, "cuda", "small_plus"),
+        (200, 1, "cpu", "small_plus"),
+        (200, 1, "cuda", "regdb_plus"),
+        (200, 30, "cuda", "sysu_plus"),
+    ],
+)
+def test_your_own_folders_get_the_plus_recipe_for_their_size_and_the_machine(
+    identities, images, device, recipe, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("mid_fast.hardware.pick_device", lambda name: torch.device(device))
+    touch_all(
+        tmp_path, (f"train/{p}/{m}/{i}.png" for p in range(identities) for m in ("rgb", "ir") for i in range(images))
+    )
+    assert resolved(data=str(tmp_path)) == resolved(recipe, data=str(tmp_path))
+
+
+def test_a_run_says_its_recipe_and_rate_and_why(people, tmp_path, caplog):
+    caplog.set_level("INFO", "mid_fast")
+    train.main([*flags(TINY), "--data", str(people), "--out", str(tmp_path)])
+    assert (
+        "Recipe small_plus, since 6 training identities are too few for a ResNet-50; learning rate 0.03." in caplog.text
+    )
+
+
+def test_a_job_script_may_keep_its_own_config_in_the_runs_folder(people, tmp_path):
+    (tmp_path / "config.yaml").write_text(json.dumps({"base": "small", "data": str(people)} | TINY))
+    for _ in range(2):
+        train.main(["--config", str(tmp_path / "config.yaml"), "--out", str(tmp_path), "--resume", "--seed", "3"])
+    assert read_json(tmp_path / "metrics.json")["epoch"] == 2
 
 
 @pytest.mark.parametrize("name", recipes.recipe_names())

@@ -125,7 +125,7 @@ class Llcm(Dataset):
 class Folders(Dataset):
     """`{train,test}/<identity>/{visible,infrared}/<images>`."""
 
-    name, recipe, markers = "folders", "small", ("[Tt]rain", "[Tt]est", "TRAIN", "TEST")
+    name, recipe, markers = "folders", "small_plus", ("[Tt]rain", "[Tt]est", "TRAIN", "TEST")
 
     def folder_of(self, split: str) -> str | None:
         """The split's folder, in whichever case it is spelled."""

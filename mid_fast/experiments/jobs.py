@@ -44,9 +44,8 @@ class Job(NamedTuple):
 
     def finished(self) -> bool:
         """Refuses a folder that holds some other run, whose scores would pass for this one's."""
-        if not (self.folder / CONFIG_FILE).exists():
+        if not (before := recipes.saved_config(self.folder / CONFIG_FILE)):
             return False
-        before = recipes.saved_config(self.folder / CONFIG_FILE)
         refuse_other_settings(self.folder, before, self.config)
         # On any doubt the trainer resumes: it refuses other training images, and scores the test images again.
         stamp = self.folder / _STAMP_FILE
