@@ -6,12 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from mid_fast.errors import UserError
-
-_OUT_OF_MEMORY = (
-    "the GPU ran out of memory. Free the card, or use --device cpu; in training, try --store disk, "
-    "fewer --identities or --instances, or a smaller --height and --width"
-)
+from mid_fast.errors import UserError, out_of_memory
 
 
 def _log_to_stderr() -> None:
@@ -32,7 +27,7 @@ def run(main: Callable[[], object]) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    except RuntimeError as error:
-        if type(error).__name__ == "OutOfMemoryError":  # by name, since torch may not have been imported
-            sys.exit(f"error: {_OUT_OF_MEMORY}")
-        raise
+    except (MemoryError, RuntimeError) as error:
+        if not (what := out_of_memory(error)):
+            raise
+        sys.exit(f"error: {what}{'. Free the card, or use --device cpu' * ('GPU' in what)}")

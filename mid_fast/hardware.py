@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 import re
+import resource
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from mid_fast.errors import UserError
 log = logging.getLogger(__name__)
 
 _CARDS = Path("/proc/driver/nvidia/gpus")  # the driver lists them here, whatever torch makes of it
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _WHICH_TORCH = (
     "PyPI's torch needs a driver of version 580 or later, and a card newer than a V100. For an older driver or card: "
     "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
@@ -74,6 +76,22 @@ def training_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+
+
+def total_memory(device: torch.device) -> int:
+    """In bytes. A container's limit counts, where there is one."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limit = _MEMORY_LIMIT.read_text().strip() if _MEMORY_LIMIT.exists() else ""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(int(limit), physical) if limit.isdecimal() else physical
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held there."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def keep_freed_memory() -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from jsonargparse import ArgumentParser
 
 from mid_fast import cli, recipes
-from mid_fast.config import Config, refuse_other_settings
-from mid_fast.errors import UserError
+from mid_fast.config import refuse_other_settings
+from mid_fast.errors import UserError, out_of_memory
 from mid_fast.training.run_folder import CONFIG_FILE, claim, new_folder
 
 log = logging.getLogger("mid_fast")
@@ -43,20 +43,22 @@ def main(argv: Sequence[str] | None = None) -> None:
             configs = configs or [str(folder / CONFIG_FILE)]
         if not before and not configs and not flags:
             raise UserError(f"there is no run to resume in {folder}")
-    name, config, origin = recipes.resolve(configs, flags, before)
+    resolved = recipes.resolve(configs, flags, before)
     if folder and before:
-        refuse_other_settings(folder, before, config)
-    log.info("%s; learning rate %g.", origin, config.lr)
-    _train(config, name, folder, resume)
+        refuse_other_settings(folder, before, resolved.config)
+    _train(resolved, folder, resume)
 
 
-def _train(config: Config, name: str, out: Path | None, resume: bool) -> None:
+def _train(resolved: recipes.Resolved, out: Path | None, resume: bool) -> None:
+    name, config, origin = resolved
     with ExitStack() as held:
         if out and os.environ.get("RANK", "0") == "0":
             held.callback(claim(out, resume).release)
+        log.info("%s; learning rate %g.", origin, config.lr)
 
         from mid_fast import hardware, ranks
         from mid_fast.retrieval.table import score_table
+        from mid_fast.training.footprint import advice
         from mid_fast.training.loop import Run
 
         device = hardware.pick_device(config.device)
@@ -66,7 +68,15 @@ def _train(config: Config, name: str, out: Path | None, resume: bool) -> None:
         if not out and ranks.rank() == 0:
             held.callback(claim(folder, resume).release)
 
-        metrics = Run(config, folder, device).finish()
+        try:
+            metrics = Run(config, folder, device).finish()
+        except (MemoryError, RuntimeError) as error:
+            if not (what := out_of_memory(error)):
+                raise
+            images = ", or keep the images off it with --store disk" * (
+                device.type == "cuda" and config.store != "disk"
+            )
+            raise UserError(f"{what}. {advice(config)}{images}") from None
         if ranks.rank() == 0:
             for setting, result in (metrics or {}).get("untrained", {}).items():
                 print(f"Before training, {setting}: rank1 {result['rank1']:.2f}, mAP {result['mAP']:.2f}")

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -147,7 +148,7 @@ def test_divergence_and_collapse_stop_the_run_unsaved(people, tmp_path):
     for path in blank.rglob("*.png"):
         Image.new("L", (16, 32)).save(path)
     with pytest.raises(UserError, match=r"collapsed.*blank"):
-        train(blank, tmp_path / "collapsed")
+        train(blank, tmp_path / "collapsed", "--config", "small")
     assert not any(tmp_path.rglob("*.safetensors"))
 
 
@@ -173,14 +174,43 @@ def test_missing_weights_and_memory_say_what_to_do(people, tmp_path, monkeypatch
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     result = python("-m", "mid_fast.train", "--data", people, "--identities", 2, "--out", tmp_path / "run", env=offline)
     assert result.returncode == 1
-    assert "--weights FILE" in result.stderr and "Traceback" not in result.stderr
+    assert re.search("resolve/[0-9a-f]{40}/.*--weights FILE", result.stderr) and "Traceback" not in result.stderr
 
-    def run_out():
+    def run_out(*args):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(cli, "_log_to_stderr", lambda: None)
-    with pytest.raises(SystemExit, match="--store disk"):
+    with pytest.raises(SystemExit, match=r"GPU ran out.*--device cpu"):
         cli.run(run_out)
+    monkeypatch.setattr("mid_fast.training.stepper.Stepper.step", run_out)
+    with pytest.raises(UserError, match=r"GPU ran out of memory. Lower --instances \(now 5\)$"):
+        train(people, tmp_path / "large", "--instances", 5)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "instances 100000000",
+        "embedding 100000000",
+        "channels 100000",
+        "stripes 100000000",
+        "agent_channels 100000000",
+        f"instances {10**30}",
+    ],
+)
+def test_a_setting_that_cannot_fit_is_refused_by_name(setting, people, tmp_path):
+    name, value = setting.split()
+    with pytest.raises(UserError, match=rf"needs at least .* GiB.*Lower --{name} \(now {value}\)$"):
+        train(people, tmp_path, f"--{name}", value)
+
+
+def test_a_piped_run_shows_its_speed_time_left_and_peak_memory(people, tmp_path, caplog, monkeypatch):
+    caplog.set_level("INFO", "mid_fast")
+    monkeypatch.setattr("mid_fast.training.journal._SECONDS_BETWEEN_LINES", 0)
+    run = train(people, tmp_path)
+    assert re.search(r"step 2/6: loss [\d.]+, [\d.]+ images/s, \d+:\d\d left", caplog.text)
+    assert re.search(r"epoch 1/2: .* GiB at most", caplog.text)
+    assert 0.1 < log_of(run)[0]["peak_gib"] < 100
 
 
 def test_damaged_and_newer_models_are_refused(run, tmp_path, monkeypatch):

@@ -13,6 +13,12 @@ from mid_fast.errors import UserError
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.layers import ConvNorm
 
+# Pinned, so that a change on the hub cannot change a run.
+_REVISIONS = {
+    "resnet18": "bbd144b3e5565108aad885f145491d11bc6ce807",
+    "resnet50": "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
+}
+
 
 def weights_file(config: Config) -> Path:
     if config.weights != "imagenet":
@@ -20,15 +26,15 @@ def weights_file(config: Config) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     # torchvision's original weights: the field's SGD recipes were tuned on these.
-    source = f"timm/{config.backbone}.tv_in1k", "model.safetensors"
-    if isinstance(cached := try_to_load_from_cache(*source), str):
+    source, revision = (f"timm/{config.backbone}.tv_in1k", "model.safetensors"), _REVISIONS[config.backbone]
+    if isinstance(cached := try_to_load_from_cache(*source, revision=revision), str):
         return Path(cached)
     try:
-        return Path(hf_hub_download(*source))
+        return Path(hf_hub_download(*source, revision=revision))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise UserError(
             f"cannot download the ImageNet weights ({type(error).__name__}). On a machine with a network, fetch "
-            f"https://huggingface.co/{source[0]}/resolve/main/{source[1]} and pass it as --weights FILE"
+            f"https://huggingface.co/{source[0]}/resolve/{revision}/{source[1]} and pass it as --weights FILE"
         ) from None
 
 

@@ -1,6 +1,7 @@
 """What a run tells its user: the opening lines, the progress bar, and each epoch's numbers."""
 
 import logging
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,9 @@ from mid_fast.training.step import STATISTICS
 from mid_fast.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30  # where there is no terminal for a progress bar
+_SECONDS_TO_FIRST_LINE = 10
 
 
 class Journal:
@@ -35,6 +39,7 @@ class Journal:
             self._board = SummaryWriter(str(self._run / "tensorboard"), purge_step=self._first_step // steps + 1)
         total, done = self._config.epochs * steps * self._images, self._first_step * self._images
         self._bar = tqdm(total=total, initial=done, unit=" images", disable=None if first else True, dynamic_ncols=True)
+        self._step, self._reported = self._first_step, (self._first_step, time.monotonic())
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -45,6 +50,18 @@ class Journal:
     def step_done(self, loss: float) -> None:
         self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
         self._bar.update(self._images)
+        self._step += 1
+        (since, then), now = self._reported, time.monotonic()
+        wait = (
+            min(_SECONDS_BETWEEN_LINES, _SECONDS_TO_FIRST_LINE) if since == self._first_step else _SECONDS_BETWEEN_LINES
+        )
+        if self._bar.disable and now - then >= wait:
+            total, pace = self._config.epochs * self._stepper.steps_per_epoch, (now - then) / (self._step - since)
+            left = tqdm.format_interval(pace * (total - self._step))
+            log.info(
+                "step %d/%d: loss %.3f, %.1f images/s, %s left", self._step, total, loss, self._images / pace, left
+            )
+            self._reported = self._step, now
 
     def epoch_done(self, epoch: int, seconds: float, validation_map: float | None) -> dict[str, Any]:
         """Reports the stepper's totals, and returns the epoch's line of log.jsonl."""
@@ -52,14 +69,16 @@ class Journal:
         means = (self._stepper.totals / steps).tolist()
         loss, speed, ratios = means[0] + means[1], steps * self._images / seconds, means[len(STATISTICS) :]
         scalars = {"train_seconds": seconds, "images_per_second": speed, "loss": loss}
+        scalars["peak_gib"] = hardware.peak_memory(self._stepper.device) / 2**30
         scalars |= dict(zip(STATISTICS, means, strict=False))
-        text = f"epoch {epoch}/{epochs}: loss {loss:.3f}, {speed:.0f} images/s"
+        text = f"epoch {epoch}/{epochs}: loss {loss:.3f}, {speed:.0f} images/s, {scalars['peak_gib']:.1f} GiB at most"
         if validation_map is not None:
             scalars["validation_mAP"] = validation_map
             text += f", validation mAP {validation_map:.1f}"
         if self._config.mixup == "none":
             ratios = []
 
+        self._reported = self._step, time.monotonic()
         with tqdm.external_write_mode():
             log.info("%s, %s left", text, tqdm.format_interval(seconds * (epochs - epoch)))
         if self._board:

@@ -28,6 +28,7 @@ from mid_fast.recipes import to_yaml
 from mid_fast.retrieval.encoder import Encoder
 from mid_fast.retrieval.evaluation import embed, metrics_of
 from mid_fast.training import checkpoint
+from mid_fast.training.footprint import refuse_too_large
 from mid_fast.training.health import Health
 from mid_fast.training.journal import Journal
 from mid_fast.training.run_folder import CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
@@ -59,6 +60,7 @@ class Run:
         self.config, self.folder, self.device = config, folder, device
         if config.kernels == "custom" and device.type == "cuda" and not has_triton(device):
             raise UserError("kernels custom needs Triton, which cannot run here; use --kernels auto")
+        refuse_too_large(config, device)
         data = self.data = load_data(config, folder)
         objective = new_objective(config, data.train)
         self.progress = checkpoint.Progress(
