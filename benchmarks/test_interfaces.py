@@ -19,7 +19,7 @@ from mid_fast import Encoder, ops, recipes
 from mid_fast.data.layouts import open_dataset
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
-from mid_fast.retrieval.index import Index
+from mid_fast.serving.index import Index
 from mid_fast.training.loop import Run
 from mid_fast.training.report import write_report
 

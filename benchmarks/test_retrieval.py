@@ -15,10 +15,10 @@ from mid_fast.data.synthetic import write_figures
 from mid_fast.modality import PIXEL_MEAN, PIXEL_STD
 from mid_fast.model.network import Network
 from mid_fast.model.saved import SavedModel
-from mid_fast.retrieval.nearest import top_matches
-from mid_fast.retrieval.protocols import protocol_for
-from mid_fast.retrieval.rerank import reranked_scores
-from mid_fast.retrieval.scoring import score
+from mid_fast.scoring.protocols import protocol_for
+from mid_fast.scoring.rerank import reranked_scores
+from mid_fast.scoring.scores import score
+from mid_fast.serving.nearest import top_matches
 from tests.trees import write_sysu
 
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mid_fast import ops
     from mid_fast.model.layers import MACDConv2d
-    from mid_fast.retrieval.encoder import Encoder
+    from mid_fast.serving.encoder import Encoder
 
 __all__ = ["Encoder", "MACDConv2d", "ops"]
 
-_HOMES = {"Encoder": "mid_fast.retrieval.encoder", "MACDConv2d": "mid_fast.model.layers"}
+_HOMES = {"Encoder": "mid_fast.serving.encoder", "MACDConv2d": "mid_fast.model.layers"}
 
 
 def __getattr__(name: str) -> Any:

@@ -33,8 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from mid_fast import hardware, ranks
     from mid_fast.model.saved import SavedModel
-    from mid_fast.retrieval.evaluation import evaluate
-    from mid_fast.retrieval.table import score_table
+    from mid_fast.reporting.table import score_table
+    from mid_fast.serving.evaluation import evaluate
 
     device = hardware.pick_device(args.device)
     hardware.keep_freed_memory()

@@ -13,8 +13,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="gets visible.onnx and infrared.onnx")
     args = parser.parse_args(argv)
 
-    from mid_fast.retrieval.encoder import Encoder
-    from mid_fast.retrieval.onnx_export import export_onnx
+    from mid_fast.serving.encoder import Encoder
+    from mid_fast.serving.onnx_export import export_onnx
 
     encoder = Encoder.load(args.model, "cpu")
     height, width = encoder.size

@@ -13,7 +13,7 @@ from mid_fast.files import exclusive
 from mid_fast.modality import MODALITIES
 
 if TYPE_CHECKING:
-    from mid_fast.retrieval.index import Index
+    from mid_fast.serving.index import Index
 
 log = logging.getLogger("mid_fast")
 
@@ -91,9 +91,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     import torch
 
     from mid_fast import hardware
-    from mid_fast.retrieval import nearest, sheet
-    from mid_fast.retrieval.encoder import Encoder
-    from mid_fast.retrieval.index import Index
+    from mid_fast.reporting import sheet
+    from mid_fast.serving import nearest
+    from mid_fast.serving.encoder import Encoder
+    from mid_fast.serving.index import Index
 
     if args.sheet:
         sheet.check_sheet_path(args.sheet)

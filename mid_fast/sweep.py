@@ -33,7 +33,7 @@ def _parser() -> ArgumentParser:
 def _text(summary: list[dict[str, Any]]) -> str:
     from tabulate import tabulate
 
-    from mid_fast.retrieval.table import conditions
+    from mid_fast.reporting.table import conditions
 
     def spread(value: dict[str, Any]) -> str:
         return f"{value['mean']:.2f}" + ("" if value["std"] is None else f" ± {value['std']:.2f}")

@@ -57,7 +57,7 @@ def _train(resolved: recipes.Resolved, out: Path | None, resume: bool) -> None:
         log.info("%s; learning rate %g.", origin, config.lr)
 
         from mid_fast import hardware, ranks
-        from mid_fast.retrieval.table import score_table
+        from mid_fast.reporting.table import score_table
         from mid_fast.training.footprint import advice
         from mid_fast.training.loop import Run
 

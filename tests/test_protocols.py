@@ -11,8 +11,8 @@ from mid_fast import evaluate
 from mid_fast.data.layouts import open_dataset
 from mid_fast.errors import UserError
 from mid_fast.ops import rank_metrics
-from mid_fast.retrieval import scoring
-from mid_fast.retrieval.protocols import protocol_for
+from mid_fast.scoring import scores as scoring
+from mid_fast.scoring.protocols import protocol_for
 from tests.helpers import ROOT, read_json, train
 from tests.trees import touch_all, write_llcm, write_regdb, write_sysu, write_text
 

@@ -20,7 +20,8 @@ from benchmarks.dense_rerank import dense_distances
 from mid_fast import Encoder, export, search
 from mid_fast.errors import UserError
 from mid_fast.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
-from mid_fast.retrieval import nearest, onnx_export, rerank
+from mid_fast.scoring import rerank
+from mid_fast.serving import nearest, onnx_export
 from tests.helpers import ROOT, TINY, train
 from tests.trees import write_folders, write_image
 

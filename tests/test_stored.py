@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mid_fast import Encoder, train
-from mid_fast.retrieval.index import Index
+from mid_fast.serving.index import Index
 from tests.helpers import ROOT, read_json
 
 pytestmark = pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored").iterdir()), ids=lambda path: path.name)

@@ -25,8 +25,8 @@ from mid_fast.ops.choice.cache import fingerprint
 from mid_fast.ops.choice.dispatch import has_triton, use_kernels
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.recipes import to_yaml
-from mid_fast.retrieval.encoder import Encoder
-from mid_fast.retrieval.evaluation import embed, metrics_of
+from mid_fast.serving.encoder import Encoder
+from mid_fast.serving.evaluation import embed, metrics_of
 from mid_fast.training import checkpoint
 from mid_fast.training.footprint import refuse_too_large
 from mid_fast.training.health import Health

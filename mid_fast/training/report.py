@@ -22,7 +22,7 @@ from mid_fast.modality import MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
 from mid_fast.model.agent import Agent
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.saved import SavedModel
-from mid_fast.retrieval.table import conditions, score_rows
+from mid_fast.reporting.table import conditions, score_rows
 from mid_fast.training.departures import departures
 from mid_fast.training.run_folder import REPORT_FILE
 from mid_fast.training.start import RunData

@@ -18,7 +18,7 @@ from mid_fast.data.synthetic import write_figures
 from mid_fast.errors import UserError
 from mid_fast.model.pretrained import load_pretrained
 from mid_fast.model.saved import SavedModel
-from mid_fast.retrieval.protocols import Protocol, protocol_for
+from mid_fast.scoring.protocols import Protocol, protocol_for
 from mid_fast.training.step import Objective
 
 log = logging.getLogger(__name__)

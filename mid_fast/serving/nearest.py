@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mid_fast.ops.common import exact_float32
-from mid_fast.retrieval.rerank import reranked_scores
+from mid_fast.scoring.rerank import reranked_scores
 
 _QUERIES_AT_ONCE, _GALLERY_AT_ONCE = 512, 32768
 SHORTLIST = 500  # re-ranking is quadratic, so it sees only this many of each query's nearest

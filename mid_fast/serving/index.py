@@ -13,7 +13,7 @@ from mid_fast.data.images import load_many
 from mid_fast.data.listing import images_below, report_passed_over
 from mid_fast.data.store import file_stamp
 from mid_fast.errors import UserError
-from mid_fast.retrieval.encoder import Encoder
+from mid_fast.serving.encoder import Encoder
 
 
 @dataclass

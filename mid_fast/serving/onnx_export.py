@@ -15,7 +15,7 @@ from mid_fast.errors import UserError
 from mid_fast.files import replacing
 from mid_fast.modality import MODALITIES
 from mid_fast.model.backends.folded import FoldedNetwork
-from mid_fast.retrieval.encoder import Encoder
+from mid_fast.serving.encoder import Encoder
 
 LEAST_COSINE = 0.9999
 

@@ -17,10 +17,10 @@ from mid_fast.data.splits import announced
 from mid_fast.errors import UserError, some
 from mid_fast.modality import MODALITIES
 from mid_fast.model.saved import SavedModel
-from mid_fast.retrieval.encoder import Encoder
-from mid_fast.retrieval.features import load_features, save_features
-from mid_fast.retrieval.protocols import Protocol, protocol_for
-from mid_fast.retrieval.scoring import score
+from mid_fast.scoring.features import load_features, save_features
+from mid_fast.scoring.protocols import Protocol, protocol_for
+from mid_fast.scoring.scores import score
+from mid_fast.serving.encoder import Encoder
 
 PixelSource = Callable[[list[str]], Iterable[np.ndarray]]
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from mid_fast.errors import UserError
 from mid_fast.ops import rank_metrics
 from mid_fast.ops.common import exact_float32
-from mid_fast.retrieval.protocols import Protocol, Setting
-from mid_fast.retrieval.rerank import reranked_blocks
+from mid_fast.scoring.protocols import Protocol, Setting
+from mid_fast.scoring.rerank import reranked_blocks
 
 RANKS = 1, 5, 10, 20
 METRICS = (*(f"rank{rank}" for rank in RANKS), "mAP", "mINP")

@@ -1,0 +1,1 @@
+"""What people read: tables of scores, and the answers to a search."""

@@ -1,1 +1,0 @@
-"""Encoding, evaluation, re-ranking, the index and export."""
