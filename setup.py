@@ -38,7 +38,8 @@ class CMakeBuild(build_ext):
 
 
 EXPORT = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"]
-TEST = [*EXPORT, "tensorboard", "pytest>=8", "pytest-benchmark>=5", "pytest-xdist", "tifffile"]
+VIDEO = ["av>=17"]
+TEST = [*EXPORT, *VIDEO, "tensorboard", "pytest>=8", "pytest-benchmark>=5", "pytest-xdist", "tifffile"]
 
 setup(
     name="mid_fast",
@@ -74,6 +75,7 @@ setup(
     ],
     extras_require={
         "export": EXPORT,
+        "video": VIDEO,
         "tensorboard": ["tensorboard"],
         "test": TEST,
         "dev": [*TEST, "ruff", "mypy", "types-PyYAML", "types-tabulate", "types-tqdm"],

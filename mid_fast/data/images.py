@@ -48,12 +48,26 @@ def digest(picture: np.ndarray) -> int:
     return int.from_bytes(hashlib.sha256(repr(rgb.shape).encode() + rgb.data).digest()[:8])
 
 
+def read_picture(image: ImageLike) -> np.ndarray:
+    """`decode`, with an error that names the image."""
+    picture = _attempt(lambda picture: picture, 0, _snapshot(image))
+    if isinstance(picture, UserError):
+        raise picture
+    return picture
+
+
 def load_pixels(image: ImageLike, size: tuple[int, int]) -> np.ndarray:
     """(H, W, 3) uint8 at `size`, which is (H, W)."""
-    pixels = _attempt(partial(resized, size=size), 0, _snapshot(image))
-    if isinstance(pixels, UserError):
-        raise pixels
-    return pixels
+    return resized(read_picture(image), size)
+
+
+def several(images: ImageLike | Iterable[ImageLike]) -> Iterable[ImageLike]:
+    """One image or many, as many. Each is copied as it is drawn."""
+    if isinstance(images, str | os.PathLike | Image.Image):
+        return [images]
+    if len(shape := tuple(getattr(images, "shape", ()))) in (2, 3):
+        raise UserError(f"an array of shape {shape} could be one image or several: pass a list")
+    return map(_snapshot, images)
 
 
 def load_many(images: Iterable[ImageLike], size: tuple[int, int]) -> Iterator[np.ndarray]:
