@@ -11,8 +11,8 @@ from mid_fast.errors import UserError, some
 from mid_fast.modality import MODALITIES
 
 VISIBLE, INFRARED = MODALITIES
-_FOLDER_NAMES = dict.fromkeys(("visible", "vis", "rgb", "colour", "color"), VISIBLE)
-_FOLDER_NAMES |= dict.fromkeys(("infrared", "ir", "nir", "lwir", "thermal"), INFRARED)
+FOLDER_NAMES = dict.fromkeys(("visible", "vis", "rgb", "colour", "color"), VISIBLE)
+FOLDER_NAMES |= dict.fromkeys(("infrared", "ir", "nir", "lwir", "thermal"), INFRARED)
 _WRAPPERS = 2  # how many folders deep an unpacked archive may hold its dataset
 
 
@@ -142,7 +142,7 @@ class Folders(Dataset):
                 others.append(f"{split}/{person.name}")
             identity = unicodedata.normalize("NFC", person.name)  # macOS spells accents its own way
             for entry in entries(person.path):
-                folder, modality = f"{split}/{person.name}/{entry.name}", _FOLDER_NAMES.get(entry.name.lower())
+                folder, modality = f"{split}/{person.name}/{entry.name}", FOLDER_NAMES.get(entry.name.lower())
                 if modality:
                     samples += [Sample(path, identity, modality) for path in images_below(self.root, folder, others)]
                 else:
