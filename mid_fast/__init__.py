@@ -7,10 +7,15 @@ if TYPE_CHECKING:
     from mid_fast import ops
     from mid_fast.model.layers import MACDConv2d
     from mid_fast.serving.encoder import Encoder
+    from mid_fast.serving.gallery import Gallery
 
-__all__ = ["Encoder", "MACDConv2d", "ops"]
+__all__ = ["Encoder", "Gallery", "MACDConv2d", "ops"]
 
-_HOMES = {"Encoder": "mid_fast.serving.encoder", "MACDConv2d": "mid_fast.model.layers"}
+_HOMES = {
+    "Gallery": "mid_fast.serving.gallery",
+    "Encoder": "mid_fast.serving.encoder",
+    "MACDConv2d": "mid_fast.model.layers",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 import json
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mid_fast import cli
@@ -19,6 +20,9 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--flip", action="store_true", help="average each embedding with its mirror's")
     parser.add_argument("--rerank", action="store_true", help="apply k-reciprocal re-ranking")
     parser.add_argument("--save-features", type=Path, metavar="FILE", help="keep the embeddings in a new .npz")
+    parser.add_argument(
+        "--calibrate", action="store_true", help="store thresholds for searches, from these people, in the model"
+    )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     return parser
@@ -28,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.features and args.flip:
         raise UserError("--flip needs --model: features that are already computed cannot be flipped")
+    if args.features and args.calibrate:
+        raise UserError("--calibrate needs --model, in which it is stored")
     if args.save_features and args.save_features.exists():
         raise UserError(f"--save-features: {args.save_features} exists already; remove it or choose another name")
 
@@ -40,8 +46,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     hardware.keep_freed_memory()
     source = args.features or SavedModel.load(args.model)
     with ranks.joined(device):
-        metrics = evaluate(args.data, source, device, args.trial, args.flip, args.rerank, args.save_features)
+        metrics, _, calibration = evaluate(
+            args.data, source, device, args.trial, args.flip, args.rerank, args.save_features
+        )
         if ranks.rank() == 0:
+            if args.calibrate:
+                if not calibration:
+                    raise UserError(f"{args.data} has too few test images to calibrate on; the model is as it was")
+                replace(source, calibration=calibration).save(args.model.expanduser())
             print(json.dumps(metrics, indent=1) if args.json else score_table(metrics))
 
 

@@ -1,115 +1,100 @@
-"""Find the people in query images among a gallery's images."""
+"""Find where else a person is, among a gallery's images and tracks."""
 
 import json
 import logging
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mid_fast import cli
-from mid_fast.files import exclusive
+from mid_fast.errors import UserError
 from mid_fast.modality import MODALITIES
 
 if TYPE_CHECKING:
-    from mid_fast.serving.index import Index
+    from mid_fast.serving.encoder import Encoder
+    from mid_fast.serving.gallery import Gallery
 
 log = logging.getLogger("mid_fast")
-
-Answers = list[tuple[str, list[tuple[str, float]]]]
 
 
 def _arguments(argv: Sequence[str] | None) -> Namespace:
     parser = ArgumentParser("python -m mid_fast.search", description=__doc__)
-    add = parser.add_argument
+    add, modalities = parser.add_argument, {"choices": ("auto", *MODALITIES), "default": "auto"}
+    several = {"nargs": "+", "action": "extend", "default": []}
     add("--model", type=Path, metavar="RUN", required=True, help="a run folder or its model file")
-    add(
-        "--gallery",
-        type=Path,
-        metavar="DIR|INDEX",
-        nargs="+",
-        action="extend",
-        required=True,
-        help="folders or indexes",
-    )
-    add("--gallery-modality", choices=MODALITIES, required=True)
+    add("--gallery", type=Path, metavar="DIR|INDEX", required=True, help="folders or indexes", **several)  # type: ignore[arg-type]
+    add("--gallery-modality", help="that of the folders, and the only one searched", **modalities)  # type: ignore[arg-type]
     add("--save-index", type=Path, metavar="FILE", help="save the gallery; an index that exists is added to")
-    add("--query", metavar="IMAGE", nargs="+", action="extend", default=[])
-    add("--query-modality", choices=MODALITIES)
-    add("--top", type=int, metavar="N", default=10, help="matches for each query (default: 10)")
-    add("--min-score", type=float, metavar="S", help="leave out matches whose cosine is lower")
+    add("--query", metavar="IMAGE|FOLDER", help="each is one person", **several)  # type: ignore[arg-type]
+    add("--query-track", metavar="ID", help="an entry of the gallery, by its id or the end of it", **several)  # type: ignore[arg-type]
+    add("--query-modality", help="by default, told from the pixels", **modalities)  # type: ignore[arg-type]
+    add("--top", type=int, metavar="N", default=10, help="matches of each modality for each query (default: 10)")
+    bar = parser.add_mutually_exclusive_group().add_argument
+    bar("--false-alarms", type=float, metavar="RATE", help="the share of searches for someone absent that may match")
+    bar("--min-score", type=float, metavar="S", help="a threshold on the cosine instead")
     add("--rerank", action="store_true", help="reorder each query's nearest by k-reciprocal re-ranking")
-    add("--sheet", type=Path, metavar="FILE.png", help="also draw the answers as a contact sheet")
+    add("--sheet", type=Path, metavar="FILE.png|FILE.html", help="also show the answers with pictures", **several)  # type: ignore[arg-type]
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--json", action="store_true", help="print JSON in place of a table")
     args = parser.parse_args(argv)
-    if not args.query and (args.sheet or not args.save_index):
-        parser.error("give --query, or --save-index alone to build an index")
-    if args.query and not args.query_modality:
-        parser.error("--query needs --query-modality: the modality is never guessed")
+    if not (args.query or args.query_track) and (args.sheet or not args.save_index):
+        parser.error("give --query or --query-track, or --save-index alone to build an index")
     if args.top < 1:
         parser.error("--top must be at least 1")
     if args.min_score is not None and not -1.01 <= args.min_score <= 2:
         parser.error("--min-score is a cosine, from -1 to 1")
+    if args.false_alarms is not None and not 0 < args.false_alarms < 1:
+        parser.error("--false-alarms is a share between 0 and 1, such as 0.1")
+    if args.save_index and os.path.realpath(args.save_index) in map(os.path.realpath, args.sheet):
+        raise UserError(f"--sheet and --save-index are both {args.save_index}; give each a file of its own")
     return args
 
 
-def _fill(index: "Index", sources: list[Path], saved: Path | None) -> None:
-    with exclusive(saved) if saved else nullcontext():
-        earlier = [saved] if saved and saved.exists() and saved not in sources else []
-        # Indexes first, so that a folder's images are embedded only if they are new.
-        embedded = sum(index.add(source) for source in sorted(earlier + sources, key=Path.is_dir))
-        log.info("The gallery has %d images, of which %d were embedded now.", len(index.paths), embedded)
-        if saved:
-            index.save(saved)
+def _open_gallery(args: Namespace, encoder: "Encoder") -> "Gallery":
+    """Nothing is written to it yet. One index by itself is searched where it lies."""
+    from mid_fast.serving.gallery import Gallery, is_index
 
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
-
-
-def _print(answers: Answers, args: Namespace) -> None:
-    if args.json:
-        results = [
-            {"query": query, "matches": [{"rank": r, "path": p, "score": s} for r, (p, s) in enumerate(matches, 1)]}
-            for query, matches in answers
-        ]
-        print(json.dumps({"results": results, "min_score": args.min_score, "rerank": args.rerank}, indent=1))
-        return
-    for query, matches in answers:
-        print(_printable(query))
-        for rank, (path, score) in enumerate(matches, 1):
-            print(f"{rank:5}  {score:7.4f}  {_printable(path)}")
-        if not matches:
-            print(f"    no match with a score of {args.min_score} or more")
+    if len(args.gallery) == 1 and is_index(args.gallery[0]) and not args.save_index:
+        return Gallery(args.gallery.pop(), encoder)
+    return Gallery(args.save_index, encoder, create=False)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _arguments(argv)
 
-    import torch
-
     from mid_fast import hardware
-    from mid_fast.reporting import sheet
-    from mid_fast.serving import nearest
+    from mid_fast.reporting import answers, sheet
     from mid_fast.serving.encoder import Encoder
-    from mid_fast.serving.index import Index
+    from mid_fast.serving.gallery import Search
 
-    if args.sheet:
-        sheet.check_sheet_path(args.sheet)
+    for path in args.sheet:
+        sheet.check_sheet_path(path)
     hardware.keep_freed_memory()
-    encoder = Encoder.load(args.model, args.device)
-    # The queries come first, so that a mistyped one fails before a large gallery is embedded.
-    queries = torch.from_numpy(encoder.encode(args.query, args.query_modality or args.gallery_modality))
-    index = Index(encoder, args.gallery_modality)
-    _fill(index, args.gallery, args.save_index)
+    with _open_gallery(args, Encoder.load(args.model, args.device)) as gallery:
+        # The queries come first, so that a mistyped one fails before a large gallery is embedded.
+        queries = gallery.queries(args.query, args.query_modality)
+        embedded = gallery.add(*args.gallery, modality=args.gallery_modality)
+        log.info("The gallery has %d entries, of which %d were embedded now.", len(gallery), embedded)
+        queries += map(gallery.query_track, args.query_track)
+        searched = MODALITIES if args.gallery_modality == "auto" else (args.gallery_modality,)
+        if not any(map(gallery.count, searched)):
+            held = [modality for modality in MODALITIES if gallery.count(modality)]
+            raise UserError(
+                f"the gallery holds {held[0]} images, not {searched[0]}" if held else "the gallery is empty"
+            )
 
-    found = nearest.search(queries.to(encoder.device), index.embeddings, args.top, args.min_score, args.rerank)
-    answers = [(q, [(index.paths[m.row], m.score) for m in ms]) for q, ms in zip(args.query, found, strict=True)]
-    _print(answers, args)
+        found = gallery.search_queries(queries, Search(args.top, args.rerank, args.false_alarms, searched))
+        bar = answers.Bar(args.min_score, args.false_alarms)
+        results = [answers.answer(gallery, query, matches, bar) for query, matches in zip(queries, found, strict=True)]
+    if args.json:
+        settings = {name: getattr(args, name) for name in ("min_score", "false_alarms", "rerank")}
+        print(json.dumps({"results": [answers.answer_json(result) for result in results]} | settings, indent=1))
+    elif results:
+        print(*map(answers.answer_text, results), answers.CAUTION, sep="\n")
     if args.sheet:
-        sheet.write_sheet(args.sheet, answers)
+        sheet.write_sheets(args.sheet, results)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Models, checkpoints and indexes: safetensors files with a JSON header. Nothing is ever unpickled."""
+"""Models, checkpoints and indexes of version 1: safetensors files with a JSON header. Nothing is ever unpickled."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ _KEY = "mid_fast"
 
 def save(path: Path, kind: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
     metadata = {_KEY: json.dumps({"kind": kind, "format_version": FORMAT_VERSIONS[kind], **header})}
-    with replacing(path, private=kind == "index") as scratch:
+    with replacing(path) as scratch:
         try:
             save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, scratch, metadata)
         except SafetensorError as error:

@@ -57,7 +57,7 @@ def _train(resolved: recipes.Resolved, out: Path | None, resume: bool) -> None:
         log.info("%s; learning rate %g.", origin, config.lr)
 
         from mid_fast import hardware, ranks
-        from mid_fast.reporting.table import score_table
+        from mid_fast.reporting.table import before_and_after, score_table
         from mid_fast.training.footprint import advice
         from mid_fast.training.loop import Run
 
@@ -78,9 +78,8 @@ def _train(resolved: recipes.Resolved, out: Path | None, resume: bool) -> None:
             )
             raise UserError(f"{what}. {advice(config)}{images}") from None
         if ranks.rank() == 0:
-            for setting, result in (metrics or {}).get("untrained", {}).items():
-                print(f"Before training, {setting}: rank1 {result['rank1']:.2f}, mAP {result['mAP']:.2f}")
-            print(f"{score_table(metrics)}\n" if metrics else "", f"The run is in {folder}", sep="")
+            lines = [score_table(metrics), *before_and_after(metrics)] if metrics else []
+            print(*lines, f"The run is in {folder}", sep="\n")
 
 
 if __name__ == "__main__":

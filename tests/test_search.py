@@ -22,6 +22,7 @@ from mid_fast.errors import UserError
 from mid_fast.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 from mid_fast.scoring import rerank
 from mid_fast.serving import nearest, onnx_export
+from tests.footage import write_footage
 from tests.helpers import ROOT, TINY, train
 from tests.trees import write_folders, write_image
 
@@ -86,7 +87,7 @@ def test_chunked_search_is_exact_with_ties_in_gallery_order(count, device, monke
     monkeypatch.setattr(nearest, "_QUERIES_AT_ONCE", 4)
     queries, gallery = torch.randint(3, (9, 5)).float(), torch.randint(3, (300, 5)).float()
     expected = (queries @ gallery.T).sort(descending=True, stable=True)
-    for actual, wanted in zip(nearest.top_matches(queries.to(device), gallery, count), expected, strict=True):
+    for actual, wanted in zip(nearest.top_matches(queries.to(device), gallery, count)[:2], expected, strict=True):
         assert torch.equal(actual.cpu(), wanted[:, :count])
 
 
@@ -129,9 +130,9 @@ def test_search_ranks_thresholds_and_draws(find, tmp_path):
     assert (next(iter(found)), len(found), scores) == ("3.png", 5, sorted(scores, reverse=True))
     assert list(find(*gallery, "--min-score", scores[1])) == list(find(*gallery, "--top", 2)) == list(found)[:2]
     assert find(*gallery, "--rerank") == found
-    wide = Image.open(tmp_path / "sheet.png").width
+    before = (tmp_path / "sheet.png").read_bytes()
     assert find(*gallery, "--min-score", 1.01, "--sheet", tmp_path / "sheet.png") == {}
-    assert Image.open(tmp_path / "sheet.png").width < wide
+    assert (tmp_path / "sheet.png").read_bytes() != before
     with pytest.raises(UserError, match="not a contact sheet"):
         find(*gallery, "--sheet", tmp_path / "day/0.png")
 
@@ -144,7 +145,7 @@ def test_an_index_grows_without_embedding_again(find, people, tmp_path, caplog):
     write_image(tmp_path / "more/5.png", 5)
     find("--gallery", tmp_path / "more", "--save-index", index)
     find("--gallery", day, index, "--save-index", index)
-    assert re.findall(r"has (\d) images, of which (\d)", caplog.text) == [
+    assert re.findall(r"has (\d) entries, of which (\d)", caplog.text) == [
         ("5", "5"),
         ("5", "0"),
         ("6", "1"),
@@ -158,6 +159,8 @@ def test_an_index_grows_without_embedding_again(find, people, tmp_path, caplog):
         find("--gallery", index, modality="infrared")
     with pytest.raises(UserError, match="not a mid_fast index"):
         find("--gallery", day, "--save-index", day / "1.png")
+    with pytest.raises(UserError, match="--sheet and --save-index are both"):
+        find("--gallery", day, "--save-index", tmp_path / "both.png", "--sheet", day / "../both.png")
 
 
 def test_onnx_agrees_at_any_batch_size(run, encoder, tmp_path, capfd):
@@ -209,13 +212,16 @@ def test_the_guides_commands_run(tmp_path):
     guide = (ROOT / "docs/guide.md").read_text(encoding="utf-8")
     (tmp_path / "tiny.yaml").write_text(json.dumps({"base": "small"} | TINY))
     write_folders(tmp_path / "campus")
-    write_folders(tmp_path / "depot", salt="depot")
-    for path in "monday/a.jpg", "monday/b.jpg", "tuesday/c.jpg", "night.png":
+    write_folders(tmp_path / "depot", test=6, salt="depot")
+    for path in "monday/a.jpg", "monday/b.jpg", "night.png", *(f"depot_crops/{n}.jpg" for n in range(40)):
         write_image(tmp_path / path, path)
+    for name, grey in ("day", False), ("night", True):
+        write_footage(tmp_path / f"{name}.mp4", grey=grey)
     script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)).replace(".train ", ".train --config tiny.yaml ")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     result = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert all((tmp_path / made).exists() for made in ("onnx/infrared.onnx", "answer.png", "day.index"))
+    assert all((tmp_path / made).exists() for made in ("onnx/infrared.onnx", "answer.html", "site.index"))
+    assert re.search(r"1 +[-\d.]+ +\S*day.mp4#\d+ +gate +2027-01-02 09:30", result.stdout)
     for code in re.findall(r"```python\n(.*?)```", guide, re.DOTALL):
         subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -117,7 +117,8 @@ def test_every_setting_is_in_the_manual():
 
 
 def test_the_commands_do_not_import_torch_to_read_their_flags():
-    code = "import sys; from mid_fast import train, evaluate, search, export, sweep; sys.exit('torch' in sys.modules)"
+    code = "from mid_fast import train, evaluate, search, index, adapt, export, sweep\n"
+    code += "import sys; sys.exit('torch' in sys.modules)"
     assert python("-c", code).returncode == 0
 
 

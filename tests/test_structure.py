@@ -4,7 +4,7 @@ import re
 from tests.helpers import ROOT
 
 LEVELS = [
-    {"train", "evaluate", "search", "export", "sweep", "__init__"},
+    {"train", "evaluate", "search", "index", "adapt", "export", "sweep", "__init__"},
     {"experiments"},
     {"training"},
     {"reporting"},

@@ -12,6 +12,7 @@ from mid_fast.files import read_text
 log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp")
+SHEET_MAKER = "mid_fast contact sheet"
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
@@ -37,6 +38,17 @@ def images_below(root: Path, folder: str, others: list[str]) -> list[str]:
         elif not (entry.is_symlink() and (root / folder).resolve().is_relative_to(Path(entry).resolve())):  # a loop
             paths += images_below(root, path, others)
     return paths
+
+
+def is_sheet(path: str | Path) -> bool:
+    """Whether that is a contact sheet from a search, which may have been saved among the images."""
+    if not os.fspath(path).lower().endswith(".png"):
+        return False
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123
+            return b"Software\0" + SHEET_MAKER.encode() in file.read(256)  # the text comes straight after the header
+    except OSError:
+        return False
 
 
 def report_passed_over(root: Path, others: list[str]) -> None:

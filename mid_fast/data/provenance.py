@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +12,37 @@ from mid_fast.data.layouts import Dataset, Folders, Sample
 from mid_fast.errors import UserError, some
 
 Record = dict[str, Any]
-Digests = Callable[[list[Sample]], np.ndarray]  # each sample's `images.digest`
 
 
-def training_record(dataset: Dataset, train: list[Sample], digests: Digests) -> Record:
-    """The training identities' names, and a digest of every training image's pixels."""
-    known = np.setdiff1d(digests(train), np.uint64(BLANK)).astype("<u8")
+def packed(digests: np.ndarray) -> str:
+    """A set of images' digests, as text for a model's header."""
+    return base64.b64encode(np.setdiff1d(digests, np.uint64(BLANK)).astype("<u8").tobytes()).decode()
+
+
+def unpacked(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<u8")
+
+
+def training_record(dataset: Dataset, train: list[Sample], digests: np.ndarray) -> Record:
+    """The training identities' names, and the `images.digest` of every training image."""
     return {
         "dataset": dataset.name,
         "root": str(dataset.root),
         "trial": dataset.trial,
         "identities": sorted({sample.identity for sample in train}),
-        "images": base64.b64encode(known.tobytes()).decode(),
+        "images": packed(digests),
     }
 
 
-def refuse_leak(records: list[Record], dataset: Dataset, scored: list[Sample], digests: Digests) -> None:
-    """Raises if the model of `records` trained on any of the `scored` identities or images."""
+def refuse_leak(records: list[Record], dataset: Dataset, scored: list[Sample], digests: np.ndarray) -> None:
+    """Raises if the model of `records` trained on any of the `scored` identities or images, of those `digests`."""
     for record in (record for record in records if record["dataset"] == dataset.name):
         if leaked := _by_name(record, dataset, scored) | _by_witness(record, dataset, scored):
             trials = f" It trained on trial {record['trial']}, and this is trial {dataset.trial}."
             raise _leak(leaked, trials if record["trial"] != dataset.trial else "")
 
-    if known := b"".join(base64.b64decode(record.get("images", "")) for record in records):
-        copies = [scored[index] for index in np.flatnonzero(np.isin(digests(scored), np.frombuffer(known, "<u8")))]
+    if known := [unpacked(record["images"]) for record in records if "images" in record]:
+        copies = [scored[index] for index in np.flatnonzero(np.isin(digests, np.concatenate(known)))]
         if copies:
             paths = some((sample.path for sample in copies), 4)
             raise _leak({sample.identity for sample in copies}, f" These are copies of training images: {paths}")

@@ -1,8 +1,9 @@
 """`model.safetensors`: the weights, with what is needed to rebuild them and to know what they have seen."""
 
+import copy
 import hashlib
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,19 @@ from mid_fast.errors import UserError
 from mid_fast.model.network import Network
 
 MODEL_FILE = "model.safetensors"
+_HEADER = "epoch", "trained_on", "calibration", "adapted_to"
 
 
 @dataclass(frozen=True)
 class SavedModel:
     config: Config
-    tensors: dict[str, Tensor]  # under `network.` and `agent.`
+    tensors: dict[
+        str, Tensor
+    ]  # under `network.` and `agent.`; an adapted model's statistics under each modality's name
     epoch: float
     trained_on: list[dict[str, Any]]  # see data/provenance.py; a fine-tuned model keeps its parents' too
+    calibration: dict[str, Any] = field(default_factory=dict)  # see scoring/calibration.py
+    adapted_to: str = ""  # the images that its statistics are of, as `provenance.packed` gives them
 
     @classmethod
     def load(cls, run: str | os.PathLike[str]) -> "SavedModel":
@@ -31,14 +37,17 @@ class SavedModel:
         path = Path(run).expanduser()
         path = path if path.is_file() else path / MODEL_FILE
         tensors, header = tensorfile.load(path, "model")
-        model = cls(config_from_json(header["config"]), tensors, header["epoch"], header["trained_on"])
+        model = cls(
+            config_from_json(header["config"]), tensors, **{name: header[name] for name in _HEADER if name in header}
+        )
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise UserError(f"{path} is damaged: some of its weights are not finite")
         return model
 
     def save(self, run: Path) -> None:
-        header = {"config": asdict(self.config), "epoch": self.epoch, "trained_on": self.trained_on}
-        tensorfile.save(run / MODEL_FILE, "model", self.tensors, header)
+        """`run` is a folder, or else the model file itself."""
+        header = {"config": asdict(self.config)} | {name: getattr(self, name) for name in _HEADER}
+        tensorfile.save(run if run.is_file() else run / MODEL_FILE, "model", self.tensors, header)
 
     def part(self, prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(f"{prefix}."): v for k, v in self.tensors.items() if k.startswith(f"{prefix}.")}
@@ -52,9 +61,17 @@ class SavedModel:
         network.load_state_dict(state)
         return network.eval()
 
+    def network_for(self, modality: str) -> Network:
+        """`network`, with the statistics that adaptation gave that modality, if any."""
+        if not (statistics := self.part(modality)):
+            return self.network
+        network = copy.deepcopy(self.network)
+        network.load_state_dict(statistics, strict=False)
+        return network
+
     def digest(self) -> str:
         """Equal for models that give equal embeddings."""
         digest = hashlib.sha256(repr((self.config.size, self.config.last_stride, self.config.gem_p)).encode())
-        for _, tensor in sorted(self.part("network").items()):
+        for _, tensor in sorted(item for item in self.tensors.items() if not item[0].startswith("agent.")):
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()

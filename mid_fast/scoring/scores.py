@@ -65,7 +65,7 @@ def _refuse_collapsed(setting: Setting, features: Tensor, ids: Tensor) -> None:
 def _rank_group(
     members: list[tuple[Setting, int]], features: Tensor, ids: Tensor, rerank: bool
 ) -> Iterator[tuple[Setting, int, Tensor]]:
-    """For each block of queries and trial, (4, queries): AP, INP, first rank and the best stranger's cosine."""
+    """For each block and trial, (5, queries): AP, INP, first rank, and the best stranger's and match's cosines."""
     trials = [setting.trials[number] for setting, number in members]
     used = np.unique(np.concatenate([trial.gallery for trial in trials]))
     places = [torch.from_numpy(used.searchsorted(trial.gallery)).to(ids.device) for trial in trials]
@@ -77,7 +77,8 @@ def _rank_group(
     for rows in queries.split(height):
         cosines = features[rows] @ gallery.T
         # (gallery, queries), so that each trial's maximum reads whole rows.
-        strangers = cosines.masked_fill(ids[rows, None] == ids[columns], -torch.inf).T.contiguous()
+        same = ids[rows, None] == ids[columns]
+        strangers, (query, match) = cosines.masked_fill(same, -torch.inf).T.contiguous(), same.nonzero().T
         for (setting, number), place in zip(members, places, strict=True):
             scores = next(reranked) if reranked else cosines.gather(1, place.expand(len(rows), -1))
             cameras = None if setting.cameras is None else torch.from_numpy(setting.cameras).to(ids.device)
@@ -90,21 +91,26 @@ def _rank_group(
                 gallery_cameras=None if cameras is None else cameras[columns[place]],
                 drop_whole_camera=setting.drop_whole_camera,
             )
-            yield setting, number, torch.stack([*metrics, strangers.index_select(0, place).amax(0)])
+            drawn = torch.isin(match, place)
+            true = cosines.new_full((len(rows),), -torch.inf).scatter_reduce_(
+                0, query[drawn], cosines[query, match][drawn], "amax"
+            )
+            yield setting, number, torch.stack([*metrics, strangers.index_select(0, place).amax(0), true])
 
 
 def _summary(setting: Setting, outcomes: list[Tensor]) -> dict[str, Any]:
     values, curves, skipped = [], [], []
-    ap_inp_rank_stranger = [outcome.cpu().numpy() for outcome in outcomes]
-    for ap, inp, first_rank, _ in ap_inp_rank_stranger:
+    arrays = [outcome.cpu().numpy() for outcome in outcomes]
+    for ap, inp, first_rank, *_ in arrays:
         valid = first_rank != 0
         cmc = (first_rank[valid, None] <= np.arange(1, RANKS[-1] + 1)).mean(0)
         values.append([*(cmc[rank - 1] for rank in RANKS), ap[valid].mean(dtype=float), inp[valid].mean(dtype=float)])
         curves.append(cmc)
         skipped.append(int((~valid).sum()))
 
-    strangers = np.sort(np.concatenate([outcome[3] for outcome in ap_inp_rank_stranger]))[::-1]
+    strangers = np.sort(np.concatenate([outcome[3] for outcome in arrays]))[::-1]
     threshold = np.nextafter(strangers[int(FALSE_MATCH_RATE * len(strangers))], np.float32(2))
+    true = np.concatenate([outcome[4][outcome[2] != 0] for outcome in arrays])
     percent = 100 * np.array(values)
     return {
         **dict(zip(METRICS, percent.mean(0).tolist(), strict=True)),
@@ -115,5 +121,6 @@ def _summary(setting: Setting, outcomes: list[Tensor]) -> dict[str, Any]:
         "skipped": max(skipped),  # every trial draws from the same folders, and so skips the same queries
         "gallery": len(setting.trials[0].gallery),
         "min_score": float(threshold) if threshold > -2 else None,  # a gallery of one person has no stranger
+        "min_score_keeps": 100 * float((true >= threshold).mean()) if threshold > -2 else None,
         "cmc": (100 * np.mean(curves, 0)).round(4).tolist(),
     }

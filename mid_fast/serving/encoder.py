@@ -8,15 +8,15 @@ from itertools import islice
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 
-from mid_fast.data.images import ImageLike, load_many
+from mid_fast.data.images import ImageLike, load_many, several
 from mid_fast.errors import UserError
 from mid_fast.hardware import pick_device
 from mid_fast.modality import modality_index
 from mid_fast.model.backends.folded import FoldedNetwork
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
+from mid_fast.scoring.calibration import Calibration
 
 _PIXELS_IN_A_BATCH = {"cpu": 1 << 18, "cuda": 1 << 22}  # on a CPU, few enough for the maps to stay in the cache
 
@@ -45,20 +45,23 @@ class Encoder:
         """Equal for encoders whose embeddings may be compared."""
         return self.model.digest() + ("+flip" if self.flip else "")
 
+    @property
+    def calibration(self) -> Calibration:
+        """The model's. It was made without `flip`, and so says nothing of embeddings that have it."""
+        return {} if self.flip else self.model.calibration
+
     def _network(self, modality: str) -> FoldedNetwork:
         index = modality_index(modality)
         if index not in self._folded:
             for_cpu = self.device.type == "cpu"
-            self._folded[index] = FoldedNetwork(self.model.network, index, self._dtype, for_cpu).to(self.device)
+            self._folded[index] = FoldedNetwork(self.model.network_for(modality), index, self._dtype, for_cpu).to(
+                self.device
+            )
         return self._folded[index]
 
     def encode(self, images: Iterable[ImageLike], modality: str) -> np.ndarray:
         """(n, D) float32 of unit length, for paths, PIL images or arrays of `modality`: `visible` or `infrared`."""
-        if isinstance(images, str | os.PathLike | Image.Image):
-            images = [images]
-        elif isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3):
-            raise UserError(f"an array of shape {tuple(images.shape)} could be one image or several: pass a list")
-        return self.encode_pixels(load_many(images, self.size), modality)
+        return self.encode_pixels(load_many(several(images), self.size), modality)
 
     @torch.inference_mode()
     def encode_pixels(self, pixels: Iterable[np.ndarray], modality: str) -> np.ndarray:

@@ -1,9 +1,8 @@
 """Scoring a model or a feature file on a dataset."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +11,12 @@ from tqdm import tqdm
 from mid_fast import ranks
 from mid_fast.data.images import all_or_error, decode_each, digest, load_many
 from mid_fast.data.layouts import Dataset, RegDB, Sample, detect_layout, open_dataset
-from mid_fast.data.provenance import refuse_leak
+from mid_fast.data.provenance import refuse_leak, unpacked
 from mid_fast.data.splits import announced
 from mid_fast.errors import UserError, some
 from mid_fast.modality import MODALITIES
 from mid_fast.model.saved import SavedModel
+from mid_fast.scoring import calibration
 from mid_fast.scoring.features import load_features, save_features
 from mid_fast.scoring.protocols import Protocol, protocol_for
 from mid_fast.scoring.scores import score
@@ -38,27 +38,45 @@ def embed(encoder: Encoder, samples: list[Sample], pixels: PixelSource) -> np.nd
     return features
 
 
-def metrics_of(
-    dataset: Dataset,
-    protocol: Protocol,
-    features: np.ndarray,
-    device: torch.device,
-    encoder: Encoder | None,
-    rerank: bool = False,
-) -> dict[str, Any]:
-    """The content of `metrics.json`. The epoch and the flip are unknown for a feature file."""
-    return {
-        "results": score(protocol, torch.from_numpy(features).to(device), rerank),
+class Scored(NamedTuple):
+    metrics: dict[str, Any]  # the content of `metrics.json`
+    features: np.ndarray
+    calibration: calibration.Calibration
+
+
+def score_features(
+    dataset: Dataset, protocol: Protocol, features: np.ndarray, device: torch.device, rerank: bool
+) -> Scored:
+    rows = calibration.calibration_rows(protocol.samples)
+    results = score(protocol, torch.from_numpy(features).to(device), rerank)
+    found = calibration.calibrate([protocol.samples[row] for row in rows], features[rows])
+    metrics = {
+        "results": results,
         "dataset": dataset.name,
         "trial": dataset.trial if isinstance(dataset, RegDB) else None,
-        "epoch": encoder.model.epoch if encoder else None,
-        "flip": encoder.flip if encoder else None,
-        "rerank": rerank,
     }
+    unknown = dict.fromkeys(("epoch", "flip", "adapted_to"))
+    return Scored(metrics | unknown | {"rerank": rerank, "thresholds": calibration.summary(found)}, features, found)
 
 
-def _digests(root: Path, samples: list[Sample]) -> np.ndarray:
-    return np.fromiter(all_or_error(decode_each((root / sample.path for sample in samples), digest)), np.uint64)
+def score_model(
+    dataset: Dataset, protocol: Protocol, encoder: Encoder, pixels: PixelSource, rerank: bool = False
+) -> Scored:
+    metrics, features, found = score_features(
+        dataset, protocol, embed(encoder, protocol.samples, pixels), encoder.device, rerank
+    )
+    if encoder.flip:  # a search does not flip, so no threshold may come from these embeddings
+        samples = [protocol.samples[row] for row in calibration.calibration_rows(protocol.samples)]
+        found = calibration.calibrate(samples, embed(Encoder(encoder.model, str(encoder.device)), samples, pixels))
+        for result in metrics["results"].values():
+            result |= dict.fromkeys(("min_score", "min_score_keeps"))
+    known = {
+        "epoch": encoder.model.epoch,
+        "flip": encoder.flip,
+        "adapted_to": 0,
+        "thresholds": calibration.summary(found),
+    }
+    return Scored(metrics | known, features, found)
 
 
 def evaluate(
@@ -69,22 +87,27 @@ def evaluate(
     flip: bool = False,
     rerank: bool = False,
     keep_features: Path | None = None,
-) -> dict[str, Any]:
+) -> Scored:
     """Scores a model, or the feature file at `source`, on the test split. RegDB's trial defaults to the model's."""
     if trial is None:
         trial = source.config.trial if isinstance(source, SavedModel) and detect_layout(root) is RegDB else 1
     dataset = open_dataset(root, trial)
     protocol = protocol_for(dataset, announced(dataset, "test", dataset.test()))
-    paths, encoder = [sample.path for sample in protocol.samples], None
+    paths = [sample.path for sample in protocol.samples]
 
     if isinstance(source, Path):
-        features = load_features(source, paths)
+        scored = score_features(dataset, protocol, load_features(source, paths), device, rerank)
     else:
         if missing := [path for path in paths if not (dataset.root / path).is_file()]:
             raise UserError(f"{len(missing)} test images are missing from {dataset.root}: {some(missing)}")
-        refuse_leak(source.trained_on, dataset, protocol.samples, partial(_digests, dataset.root))
-        encoder, size = Encoder(source, str(device), flip=flip), source.config.size
-        features = embed(encoder, protocol.samples, lambda part: load_many((dataset.root / p for p in part), size))
+        digests = np.fromiter(all_or_error(decode_each((dataset.root / path for path in paths), digest)), np.uint64)
+        refuse_leak(source.trained_on, dataset, protocol.samples, digests)
+
+        def pixels(part: list[str]) -> Iterable[np.ndarray]:
+            return load_many((dataset.root / path for path in part), source.config.size)
+
+        scored = score_model(dataset, protocol, Encoder(source, str(device), flip=flip), pixels, rerank)
+        scored.metrics["adapted_to"] = int(np.isin(digests, unpacked(source.adapted_to)).sum())
     if keep_features:
-        ranks.on_first(lambda: save_features(keep_features, paths, features))
-    return metrics_of(dataset, protocol, features, device, encoder, rerank)
+        ranks.on_first(lambda: save_features(keep_features, paths, scored.features))
+    return scored

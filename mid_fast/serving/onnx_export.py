@@ -45,7 +45,7 @@ def _convert(encoder: Encoder) -> dict[str, bytes]:
     """The modalities differ only in their weights, so the slow tracing is done once."""
     from onnxscript import optimizer
 
-    networks = {name: FoldedNetwork(encoder.model.network, index) for index, name in enumerate(MODALITIES)}
+    networks = {name: FoldedNetwork(encoder.model.network_for(name), index) for index, name in enumerate(MODALITIES)}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists every torchvision op that it will not need
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program: Any = torch.onnx.export(

@@ -78,7 +78,8 @@ class Trial:
             outcome: dict[str, Any] = dict(zip(STATISTICS[:4], statistics, strict=False))
             if pins and pins["summaries"]:
                 outcome["the agent's state"] = torch.cat(tree_leaves(pins["summaries"][-1]))
-            return outcome | {f"the gradient of {name}": p.grad for name, p in self.objective.named_parameters()}
+            outcome |= {f"the gradient of {name}": p.grad for name, p in self.objective.named_parameters()}
+            return outcome
         finally:
             self.objective.zero_grad()
 

@@ -10,7 +10,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from mid_fast import ranks
@@ -26,7 +25,7 @@ from mid_fast.ops.choice.dispatch import has_triton, use_kernels
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.recipes import to_yaml
 from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.evaluation import embed, metrics_of
+from mid_fast.serving.evaluation import Scored, score_model
 from mid_fast.training import checkpoint
 from mid_fast.training.footprint import refuse_too_large
 from mid_fast.training.health import Health
@@ -74,9 +73,11 @@ class Run:
             ancestors = saved.trained_on[:-1]
         else:
             ancestors = initialise(objective)
-        self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train, data.digests)]
+        self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train, data.digests(data.train))]
         if data.protocol:
-            refuse_leak(self.progress.trained_on, data.dataset, data.protocol.samples, data.digests)
+            refuse_leak(
+                self.progress.trained_on, data.dataset, data.protocol.samples, data.digests(data.protocol.samples)
+            )
 
         tuner, self._card = Tuner(config.kernels), fingerprint(device) if has_triton(device) else "none"
         tuner.choices = dict(self.progress.kernels.get(self._card, {}))
@@ -94,8 +95,8 @@ class Run:
         """Trains to the last epoch, and returns the scores if there is anything to score."""
         ranks.on_first(lambda: write_text(self.folder / CONFIG_FILE, to_yaml(self.config)))
         extended = self.progress.step < self._total_steps
-        if self.config.score_untrained and self.data.protocol and not self.progress.step:
-            self.progress.untrained = self.score()[0]["results"]
+        if (self.config.score_untrained or self.config.init) and self.data.protocol and not self.progress.step:
+            self.progress.untrained = self.score().metrics["results"]
         with self.stepper.prepared(), _caught_signals() as caught:
             self._note_kernels()
             with self.journal:
@@ -105,7 +106,9 @@ class Run:
             log.info("Saved at step %d. Continue with --resume --out %s", self.progress.step, self.folder)
             raise SystemExit(128 + stopped_by)
 
-        metrics, features = self.score() if self.data.protocol else (None, None)
+        metrics, features, calibration = self.score() if self.data.protocol else (None, None, None)
+        if calibration:
+            ranks.on_first(lambda: replace(self.model(), calibration=calibration).save(self.folder))
         if extended:  # only now, so that an extension that fails costs nothing
             ranks.on_first(self._remove_old_scores)
         if metrics:
@@ -164,7 +167,7 @@ class Run:
         self._settle()
         progress, validation_map = self.progress, None
         if self.config.validation and epoch % self.config.validate_every == 0:
-            validation_map = self.score()[0]["results"]["validation/infrared_to_visible"]["mAP"]
+            validation_map = self.score().metrics["results"]["validation/infrared_to_visible"]["mAP"]
         progress.log.append(self.journal.epoch_done(epoch, progress.epoch_seconds, validation_map))
         progress.epoch_seconds = 0
         self.stepper.totals.zero_()
@@ -188,10 +191,9 @@ class Run:
         epoch = round(epochs + steps / self.stepper.steps_per_epoch, 3) if steps else epochs
         return SavedModel(self.config, self.stepper.model_tensors(), epoch, self.progress.trained_on)
 
-    def score(self) -> tuple[dict[str, Any], np.ndarray]:
+    def score(self) -> Scored:
         data = self.data
         assert data.protocol
         encoder = Encoder(self.model(), str(self.device), flip=self.config.test_flip)
-        features = embed(encoder, data.protocol.samples, data.pixels)
-        with use_kernels(self.stepper.tuner):
-            return metrics_of(data.dataset, data.protocol, features, self.device, encoder), features
+        with use_kernels(self.stepper.route.tuner):
+            return score_model(data.dataset, data.protocol, encoder, data.pixels)

@@ -12,7 +12,6 @@ import torch
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
 
 from mid_fast import ops
 from mid_fast.config import SYNTHETIC
@@ -22,6 +21,7 @@ from mid_fast.modality import MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
 from mid_fast.model.agent import Agent
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.saved import SavedModel
+from mid_fast.reporting.sheet import picture_uri
 from mid_fast.reporting.table import conditions, score_rows
 from mid_fast.training.departures import departures
 from mid_fast.training.run_folder import REPORT_FILE
@@ -61,15 +61,6 @@ def write_report(
     write_text(run / REPORT_FILE, page, private=True)
 
 
-def _uri(kind: str, content: io.BytesIO) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
-
-
-def _picture(pixels: np.ndarray) -> str:
-    Image.fromarray(pixels).save(content := io.BytesIO(), "JPEG", quality=90)
-    return _uri("jpeg", content)
-
-
 def _chart(axis: str, lines: dict[str, Sequence[tuple[float, float]]]) -> str:
     figure = Figure((5, 3))
     axes = figure.add_axes((0.13, 0.15, 0.84, 0.82), xlabel=axis)
@@ -79,7 +70,7 @@ def _chart(axis: str, lines: dict[str, Sequence[tuple[float, float]]]) -> str:
     axes.grid(alpha=0.25)
     axes.legend(fontsize=8, ncols=1 + len(lines) // 7)
     figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
-    return _uri("svg+xml", content)
+    return f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def _charts(log: list[dict[str, Any]], metrics: dict[str, Any] | None, agent: bool) -> dict[str, str]:
@@ -118,7 +109,7 @@ def _mixes(model: SavedModel, data: RunData) -> list[dict[str, Any]]:
     for label, ratio in ratios.items():
         columns[label] = ops.regional_mix(pairs.permute(0, 3, 1, 2), ratio).permute(0, 2, 3, 1).round().byte().numpy()
     return [
-        {"identity": name, "pictures": {label: _picture(images[row]) for label, images in columns.items()}}
+        {"identity": name, "pictures": {label: picture_uri(images[row]) for label, images in columns.items()}}
         for row, name in enumerate(names)
     ]
 
@@ -130,7 +121,7 @@ def _rankings(data: RunData, features: np.ndarray) -> dict[str, Any]:
     queries, gallery = setting.trials[0]
 
     def cell(sample: Sample) -> dict[str, str]:
-        return {"path": sample.path, "picture": _picture(next(data.pixels([sample.path])))}
+        return {"path": sample.path, "picture": picture_uri(next(data.pixels([sample.path])))}
 
     rows = []
     for query in queries[:: max(len(queries) // _EXAMPLES, 1)][:_EXAMPLES]:

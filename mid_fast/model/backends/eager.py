@@ -17,6 +17,8 @@ from mid_fast.model.layers import NORM_MOMENTUM, ConvNorm
 class Eager(Backend[Tensor]):
     """The library path on a GPU, the fastest on a CPU, and the only one that also runs in eval mode."""
 
+    momentum = NORM_MOMENTUM  # of the running statistics
+
     def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Tensor:
         # Blocks with a norm for each modality come first. Each modality goes through them alone, and so is joined
         # to the others once and not after every layer.
@@ -36,7 +38,7 @@ class Eager(Backend[Tensor]):
         ((gamma, beta),), running = unit.affine[unit.norm_rows(modalities)], unit.running_statistics(modalities)
         mean, variance = (None, None) if running is None else (running[0, 0], running[0, 1])
         y = self.convolved(unit, x, modalities)
-        return F.batch_norm(y, mean, variance, gamma, beta, unit.training, NORM_MOMENTUM, EPS)
+        return F.batch_norm(y, mean, variance, gamma, beta, unit.training, self.momentum, EPS)
 
     def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Tensor:
         # The ReLU commutes with the maximum, and after it has a quarter of the pixels to do.

@@ -1,0 +1,100 @@
+"""Add images, tracks or footage to an index, list what it holds, or make it forget."""
+
+import json
+import logging
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
+
+from mid_fast import cli
+from mid_fast.errors import UserError
+from mid_fast.modality import MODALITIES
+
+log = logging.getLogger("mid_fast")
+
+
+def _arguments(argv: Sequence[str] | None) -> Namespace:
+    parser = ArgumentParser("python -m mid_fast.index", description=__doc__)
+    add = parser.add_argument
+    add("index", type=Path, metavar="INDEX", help="the index file, which --add creates")
+    add("--model", type=Path, metavar="RUN", help="a run folder or its model file; --add needs it")
+    add(
+        "--add",
+        type=Path,
+        metavar="SOURCE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="images, folders, indexes or a video",
+    )
+    add("--boxes", type=Path, metavar="FILE", help="the MOT file of a video, or of a folder of frames")
+    add("--tracks", action="store_true", help="each subfolder of a source is one track")
+    add("--camera", metavar="NAME", help="a name to show with the matches")
+    add("--start", metavar="TIME", help="when the footage began, as 2027-01-02T21:30:00")
+    add("--modality", choices=("auto", *MODALITIES), default="auto", help="by default, told from the pixels")
+    add(
+        "--forget",
+        metavar="ID",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="entries, or the files or folders they came from",
+    )
+    add("--list", action="store_true", help="print the entries")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--json", action="store_true", help="print JSON in place of a table")
+    args = parser.parse_args(argv)
+    if not (args.add or args.forget or args.list):
+        parser.error("give --add, --forget or --list")
+    if args.add and not args.model:
+        parser.error("--add needs --model")
+    if not args.add and (args.boxes or args.tracks or args.camera or args.start or args.modality != "auto"):
+        parser.error("--boxes, --tracks, --camera, --start and --modality go with --add")
+    try:
+        args.start = args.start and datetime.fromisoformat(args.start)
+    except ValueError:
+        parser.error(f"--start must be a date and time with the year first, as 2027-01-02T21:30:00, not {args.start!r}")
+    return args
+
+
+def _add(args: Namespace) -> int:
+    from mid_fast import hardware
+    from mid_fast.serving.encoder import Encoder
+    from mid_fast.serving.gallery import Gallery
+
+    hardware.keep_freed_memory()
+    labels = {name: getattr(args, name) for name in ("tracks", "boxes", "camera", "start", "modality")}
+    with Gallery(args.index, Encoder.load(args.model, args.device), create=False) as gallery:
+        return gallery.add(*args.add, **labels)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _arguments(argv)
+    if not args.add and not args.index.exists():
+        raise UserError(f"there is no index at {args.index}")
+
+    from tabulate import tabulate
+
+    from mid_fast.reporting.answers import entry_json, printable, when
+    from mid_fast.serving.index_file import IndexFile
+
+    embedded = _add(args) if args.add else 0
+    with closing(IndexFile(args.index)) as index:
+        forgotten = index.forget(args.forget) if args.forget else 0
+        with index.reading():
+            counts = {modality: index.counts(modality)[0] for modality in MODALITIES}
+            entries = list(index.everything().values()) if args.list else []
+    summary = "The index has %d visible and %d infrared entries; %d were embedded now, and %d forgotten."
+    log.info(summary, *counts.values(), embedded, forgotten)
+    if args.json:
+        listed = {"entries": [entry_json(entry) for entry in entries]} if args.list else {}
+        print(json.dumps(counts | {"embedded": embedded, "forgotten": forgotten} | listed, indent=1))
+    elif args.list:
+        rows = [(printable(e.id), e.modality, printable(e.camera or ""), when(e)) for e in entries]
+        print(tabulate(rows, ["id", "modality", "camera", "time"], disable_numparse=True))
+
+
+if __name__ == "__main__":
+    cli.run(main)

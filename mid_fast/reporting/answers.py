@@ -1,0 +1,142 @@
+"""A search's answers, in the words that the terminal, the sheet and the page all use."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from mid_fast.errors import UserError
+from mid_fast.scoring.calibration import TooLittleData, kept_by_cosine, pair_name
+from mid_fast.serving.entries import Entry, Match, Time
+from mid_fast.serving.gallery import Gallery, Query
+
+CAUTION = "A match is a lead for a person to check. A search cannot show that someone is absent."
+_STRIP = 3  # frames shown of a track
+
+
+@dataclass(frozen=True)
+class Bar:
+    """What the user asked of a match: a least cosine, a rate of false alarms, or neither."""
+
+    min_score: float | None = None
+    false_alarms: float | None = None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """One query's nearest entries of one modality."""
+
+    modality: str
+    nearest: list[Match]
+    passed: list[bool | None]  # None where there is no threshold
+    threshold: dict[str, Any] | None
+    note: str  # on the threshold
+
+
+@dataclass(frozen=True)
+class Answer:
+    name: str
+    modality: str
+    source: Entry | None  # of the query's pictures
+    rankings: list[Ranking]
+
+
+def answer(gallery: Gallery, query: Query, matches: list[Match], bar: Bar) -> Answer:
+    groups = groupby(matches, lambda match: match.modality)
+    rankings = [_ranking(gallery, query.modality, modality, list(group), bar) for modality, group in groups]
+    return Answer(query.entry.id if query.entry else "", query.modality, query.entry, rankings)
+
+
+def _ranking(gallery: Gallery, query: str, modality: str, nearest: list[Match], bar: Bar) -> Ranking:
+    passed = [match.above_threshold for match in nearest]
+    if bar.min_score is not None:
+        keeps = kept_by_cosine(gallery.encoder.calibration, pair_name(query, modality), bar.min_score)
+        threshold: dict[str, Any] = {"min_score": bar.min_score, "keeps": keeps}
+        passed = [match.score >= bar.min_score for match in nearest]
+        share = "an unknown share" if keeps is None else f"about {keeps:.0%}"
+        note = f"A score of {bar.min_score:g} keeps {share} of true matches."
+    elif bar.false_alarms is not None:
+        try:
+            standing, keeps = gallery.threshold(query, modality, bar.false_alarms)
+        except TooLittleData as reason:
+            unknown = {"false_alarms": bar.false_alarms, "standing": None, "keeps": None, "reason": str(reason)}
+            return Ranking(modality, nearest, passed, unknown, f"There is too little data for a threshold: {reason}.")
+        threshold = {"false_alarms": bar.false_alarms, "standing": standing, "keeps": keeps}
+        note = f"The threshold for {100 * bar.false_alarms:g}% false alarms keeps about {keeps:.0%} of true matches."
+    else:
+        return Ranking(modality, nearest, passed, None, "")
+    if not any(passed):
+        note += " None of these is above it. They are the nearest, and the person may be among them."
+    return Ranking(modality, nearest, passed, threshold, note)
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
+
+
+def short_name(entry: Entry) -> str:
+    """The end of the id, which tells entries apart."""
+    return "/".join(entry.id.split("/")[-1 if entry.kind == "footage" else -2 :])
+
+
+def _clock(time: Time) -> str:
+    if isinstance(time, datetime):
+        return time.isoformat(" ", "seconds")
+    minutes, seconds = divmod(round(time or 0, 1), 60)
+    return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:04.1f}"
+
+
+def when(entry: Entry) -> str:
+    """A date and time or, with no start given, the time into the video."""
+    if entry.start is None:
+        return ""
+    start, end = _clock(entry.start), _clock(entry.end)
+    if isinstance(entry.start, datetime) and start[:10] == end[:10]:
+        return start if start == end else f"{start} to {end[11:19]}"
+    return start if start == end else f"{start} to {end}"
+
+
+def remarks(match: Match, passed: bool | None) -> list[str]:
+    return ["below the threshold"] * (passed is False) + [f"file {match.file_state}"] * bool(match.file_state)
+
+
+def strip(entry: Entry | None) -> list[np.ndarray]:
+    """Some of its pictures, or none if they can no longer be read."""
+    try:
+        return entry.pictures(_STRIP) if entry else []
+    except UserError:
+        return []
+
+
+def entry_json(entry: Entry) -> dict[str, Any]:
+    times = {name: t.isoformat() if isinstance(t := getattr(entry, name), datetime) else t for name in ("start", "end")}
+    return {"id": entry.id, "path": entry.path, "modality": entry.modality, "camera": entry.camera, **times}
+
+
+def answer_json(answer: Answer) -> dict[str, Any]:
+    matches: list[dict[str, Any]] = []
+    below: list[dict[str, Any]] = []
+    for ranking in answer.rankings:
+        for rank, (match, passed) in enumerate(zip(ranking.nearest, ranking.passed, strict=True), 1):
+            row = {"rank": rank, **entry_json(match), "score": match.score, "standing": match.standing}
+            (below if passed is False else matches).append(row | {"above_threshold": passed, "file": match.file_state})
+    thresholds = {ranking.modality: ranking.threshold for ranking in answer.rankings if ranking.threshold}
+    return {
+        "query": answer.name,
+        "modality": answer.modality,
+        "matches": matches,
+        "below_threshold": below,
+        "thresholds": thresholds,
+    }
+
+
+def answer_text(answer: Answer) -> str:
+    lines = [f"{printable(answer.name)} ({answer.modality})"]
+    for ranking in answer.rankings:
+        lines.append(f"  Among the {ranking.modality} entries. {ranking.note}".rstrip())
+        for rank, (match, passed) in enumerate(zip(ranking.nearest, ranking.passed, strict=True), 1):
+            words = match.id, match.camera, when(match), *(f"({remark})" for remark in remarks(match, passed))
+            lines.append(f"{rank:5}  {match.score:7.4f}  {'  '.join(map(printable, filter(None, words)))}")
+    return "\n".join(lines)

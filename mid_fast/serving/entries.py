@@ -1,0 +1,105 @@
+"""What a gallery holds, and what a search returns."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from mid_fast.data.footage import pictures_at
+from mid_fast.data.images import digest, read_picture
+from mid_fast.data.listing import images_below
+from mid_fast.data.store import file_stamp
+from mid_fast.errors import UserError
+
+Time = datetime | float | None  # a float is seconds from a video's first frame
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One image or track. `path` is its image, its folder of images or its footage, and None for a bare embedding."""
+
+    id: str
+    modality: str
+    kind: Literal["image", "folder", "footage", "embedding"]
+    path: str | None = None
+    camera: str | None = None
+    start: Time = None
+    end: Time = None
+    # What was embedded: a folder's file names, or for footage [frame, seconds, left, top, right, bottom].
+    frames: list = field(default_factory=list, repr=False)
+    stamp: list[int] = field(default_factory=list, repr=False)  # `stamp_of(path)` then
+    content: int = field(default=0, repr=False)  # 64 bits that stay the same when the source is moved
+    decoding: int = field(default=1, repr=False)  # the decoder's version
+    stated: bool = field(default=True, repr=False)  # whether the user gave the modality
+    added: float = field(default=0, repr=False)  # seconds since 1970
+
+    @property
+    def is_track(self) -> bool:
+        return self.kind in ("folder", "footage")
+
+    @cached_property
+    def file_state(self) -> Literal["changed", "gone"] | None:
+        """What has become of `path` since it was embedded, if anything. The score is of what was there then."""
+        if self.path is None:
+            return None
+        if not Path(self.path).exists():
+            return "gone"
+        now = stamp_of(self.path)
+        if self.kind != "image" or len(self.stamp) < len(now):  # an index of version 1 knows no content
+            return None if now[:2] == self.stamp[:2] else "changed"
+        try:
+            return None if now == self.stamp or digest(read_picture(self.path)) == self.content else "changed"
+        except UserError:
+            return "changed"
+
+    def pictures(self, most: int | None = None) -> list[np.ndarray]:
+        """The crops that were embedded, or that many spread among them. None, if the source has changed or gone."""
+        if self.path is None or self.file_state:
+            return []
+        if self.kind == "image":
+            return [read_picture(self.path)]
+        frames = [self.frames[index] for index in spread(len(self.frames), most or len(self.frames))]
+        if self.kind == "folder":
+            return [read_picture(f"{self.path}/{name}") for name in frames]
+        whole = pictures_at(Path(self.path), [(number, seconds) for number, seconds, *_ in frames])
+        return [
+            picture[top:bottom, left:right].copy()
+            for picture, (*_, left, top, right, bottom) in zip(whole, frames, strict=False)
+        ]
+
+
+@dataclass(frozen=True)
+class Match(Entry):
+    """An entry as a search found it."""
+
+    score: float = 0.0  # the cosine
+    standing: float = 0.0  # the score less the query's mean over that modality, in its standard deviations there
+    above_threshold: bool | None = None  # None where there is no threshold
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most that many of `count` places, each in the middle of an equal stretch."""
+    taken = min(count, most)
+    return [(2 * index + 1) * count // (2 * taken) for index in range(taken)]
+
+
+def stamp_of(path: str) -> list[int]:
+    """A file's size and times. For a folder, the sums of its images' sizes and of their modification times."""
+    if not Path(path).is_dir():
+        return list(file_stamp(path))
+    stamps = [file_stamp(f"{path}/{name}") for name in images_below(Path(path), "", [])]
+    return [sum(stamp[column] for stamp in stamps) for column in range(2)]
+
+
+def content_key(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:8])
+
+
+def file_content(path: str, stamp: list[int]) -> int:
+    """Knows a moved file by its name, size and time, where its pixels are not known."""
+    return content_key(os.path.basename(path), *stamp[:2])  # noqa: PTH119 (a Path for each of many entries is slow)

@@ -1,0 +1,303 @@
+"""People's images and tracks, kept so that they can be searched."""
+
+import logging
+import os
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from mid_fast.data.footage import VIDEO_SUFFIXES
+from mid_fast.data.images import ImageLike, several
+from mid_fast.data.listing import IMAGE_SUFFIXES
+from mid_fast.errors import UserError, some
+from mid_fast.modality import MODALITIES, modality_index
+from mid_fast.scoring import calibration
+from mid_fast.serving import nearest
+from mid_fast.serving.encoder import Encoder
+from mid_fast.serving.entries import Entry, Match, file_content
+from mid_fast.serving.index_file import IndexFile
+from mid_fast.serving.scanning import Change, scan_footage, scan_images, scan_tracks
+from mid_fast.serving.sources import Embedded, Labels, embed_people, embed_person
+
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+class Query(NamedTuple):
+    """One person to look for."""
+
+    modality: str
+    vector: np.ndarray
+    entry: Entry | None = None  # where its pictures are
+    is_entry: bool = False  # of the gallery, and so left out of its own matches
+
+
+class Search(NamedTuple):
+    """How to search. `top` is the number of matches of each of `modalities`."""
+
+    top: int = 10
+    rerank: bool = False
+    false_alarms: float | None = None
+    modalities: Sequence[str] = MODALITIES
+
+
+def is_index(path: Path) -> bool:
+    """Whether a source is to be read as an index."""
+    return path.is_file() and path.suffix.lower() not in IMAGE_SUFFIXES + VIDEO_SUFFIXES
+
+
+def _stated(modality: str) -> str | None:
+    if modality not in ("auto", *MODALITIES):
+        raise UserError(f"modality must be 'auto', 'visible' or 'infrared', not {modality!r}")
+    return None if modality == "auto" else modality
+
+
+class Gallery:
+    """An index of images and tracks in both modalities. A change is stored, whole or not at all, when its call returns.
+
+    Args:
+        path: the index file, which is created if it does not exist. With None, the gallery is kept in memory.
+        encoder: an `Encoder` of the model that made the index.
+        create: whether a new file is written at once, or only with the first change.
+
+    Example:
+        gallery = Gallery("site.index", Encoder.load("runs/site"))
+        gallery.add("gate.mp4", boxes="gate.txt", camera="gate", start=datetime(2027, 1, 2, 9, 30))
+        for match in gallery.search(["night_1.png", "night_2.png"]):
+            print(match.modality, match.camera, match.start, match.score)
+    """
+
+    def __init__(self, path: PathLike | None, encoder: Encoder, create: bool = True) -> None:
+        self.encoder = encoder
+        self._index = IndexFile(None if path is None else Path(path).expanduser(), encoder.digest, encoder.dimensions)
+        self._loaded: dict[str, tuple[object, np.ndarray, torch.Tensor]] = {}
+        if create and self._index.path and not self._index.path.exists():
+            self._store(Change([], [], 0))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._index.close()
+
+    def __len__(self) -> int:
+        return sum(self.count(modality) for modality in MODALITIES)
+
+    def count(self, modality: str) -> int:
+        with self._index.reading():
+            return self._index.counts(modality)[0]
+
+    def entries(self) -> list[Entry]:
+        """All of them, in the order of adding."""
+        with self._index.reading():
+            return list(self._index.everything().values())
+
+    def add(
+        self,
+        *sources: PathLike,
+        tracks: bool = False,
+        boxes: PathLike | None = None,
+        camera: str | None = None,
+        start: datetime | None = None,
+        modality: str = "auto",
+    ) -> int:
+        """Makes the index equal to each source, and returns how many entries had to be embedded.
+
+        What has gone from a source is erased, and what has moved into it is not listed twice.
+
+        Args:
+            sources: images, folders of images, or other indexes. With `boxes`, one video or folder of frames.
+            tracks: each subfolder of a source is one track, and so one entry.
+            boxes: a MOT file. Each of its tracks is an entry, whose id ends with the track's number.
+            camera: a name to show with the matches.
+            start: when the footage began, or the images were taken.
+            modality: `visible` or `infrared`, or `auto` to tell each entry's from its pixels.
+        """
+        labels, paths = Labels(_stated(modality), camera, start), [Path(s).expanduser().resolve() for s in sources]
+        if not isinstance(start, datetime | None):
+            raise UserError(f"start must be a datetime, not {start!r}")
+        if missing := [path for path in paths if not path.exists()]:
+            raise UserError(f"there is no gallery folder, image, video or index at {some(missing)}")
+        if boxes is not None:
+            if tracks or len(paths) != 1:
+                raise UserError("boxes go with one video or folder of frames, and not with tracks")
+            return self._store(scan_footage(self._index, self.encoder, paths[0], Path(boxes).expanduser(), labels))
+
+        indexes = [path for path in paths if is_index(path)]
+        if videos := [path for path in paths if path.is_file() and path.suffix.lower() in VIDEO_SUFFIXES]:
+            raise UserError(f"{videos[0]} is a video, which needs a tracker's boxes: give its MOT file with --boxes")
+        for path in indexes:  # first, so that a folder's images are embedded only if they are new
+            self._merge(path)
+        scan = scan_tracks if tracks else scan_images
+        changes = [scan(self._index, self.encoder, path, labels) for path in paths if path not in indexes]
+        new, stale = [e for change in changes for e in change.new], [id for change in changes for id in change.stale]
+        return self._store(Change(new, stale, sum(change.embedded for change in changes))) if changes else 0
+
+    def add_embeddings(self, embeddings: np.ndarray | torch.Tensor, ids: Sequence[str], modality: str) -> None:
+        """Adds an entry for each row of (n, D) `embeddings` from this encoder, in place of any with the same id."""
+        vectors, ids = self._unit_rows(embeddings).numpy(), [str(id) for id in ids]
+        modality_index(modality)
+        if len(ids) != len(vectors) or len(set(ids)) < len(ids):
+            raise UserError(f"{len(vectors)} embeddings need as many different ids, not {len(set(ids))}")
+        new = [Embedded(Entry(id, modality, "embedding"), vector) for id, vector in zip(ids, vectors, strict=True)]
+        self._store(Change(new, [], 0))
+
+    def forget(self, *ids: PathLike) -> int:
+        """Erases those entries, or all that came from those files or folders, leaving no byte. Returns how many."""
+        return self._index.forget([os.fspath(id) for id in ids])
+
+    def _merge(self, path: Path) -> None:
+        """Of two entries with one id, that which matches its file is kept, and else the later."""
+        if self._index.path and self._index.path.exists() and path.samefile(self._index.path):
+            return
+        other = IndexFile(path, self.encoder.digest, self.encoder.dimensions)
+        with other.reading(), self._index.reading():
+            theirs = other.everything()
+            ours = {entry.id: entry for entry in self._index.with_ids(e.id for e in theirs.values()).values()}
+
+            def merit(entry: Entry) -> tuple[bool, float, list[int]]:
+                return not entry.file_state, entry.added, entry.stamp[1:2]
+
+            better = {slot: e for slot, e in theirs.items() if e.id not in ours or merit(e) > merit(ours[e.id])}
+            new = [Embedded(entry, other.vector(slot)) for slot, entry in better.items()]
+        other.close()
+        self._store(Change(new, [], 0), restamp=False)
+
+    def _store(self, change: Change, restamp: bool = True) -> int:
+        now, index = time.time(), self._index
+        new = {entry.id: (replace(entry, added=now) if restamp else entry, vector) for entry, vector in change.new}
+        present = [entry for entry, _ in new.values() if entry.path and Path(entry.path).exists()]
+        contents = {c for entry in present for c in (entry.content, file_content(str(entry.path), entry.stamp))}
+        with index.changing():
+            moved = [
+                slot for slot, entry in index.with_contents(contents).items() if not Path(str(entry.path)).exists()
+            ]
+            index.erase({*moved, *index.with_ids([*change.stale, *new])})
+            index.append([entry for entry, _ in new.values()], (vector for _, vector in new.values()))
+        return change.embedded
+
+    def _unit_rows(self, embeddings: np.ndarray | torch.Tensor) -> torch.Tensor:
+        rows = torch.as_tensor(embeddings if torch.is_tensor(embeddings) else np.array(embeddings, np.float32))
+        rows = rows.detach().to("cpu", torch.float32)
+        if rows.dim() != 2 or rows.shape[1] != self.encoder.dimensions:
+            raise UserError(f"embeddings must have shape (n, {self.encoder.dimensions}), not {tuple(rows.shape)}")
+        lengths = rows.norm(dim=1)
+        if len(bad := (~(lengths.isfinite() & (lengths > 0))).nonzero()):
+            raise UserError(f"these rows of the embeddings are all zero or not finite: {some(bad[:, 0].tolist())}")
+        return F.normalize(rows)
+
+    def queries(self, people: Sequence[PathLike], modality: str = "auto") -> list[Query]:
+        """A query for each image, or folder of one person."""
+        embedded = embed_people(self.encoder, [os.fspath(person) for person in people], _stated(modality))
+        return [Query(entry.modality, vector, entry) for entry, vector in embedded]
+
+    def query_track(self, id: str) -> Query:
+        """One of the gallery's own entries. Any ending of its id will do, if no other shares it."""
+        with self._index.reading():
+            found = self._index.named(id)
+            if len(found) != 1:
+                others = (
+                    f"several entries match it: {some(e.id for e in found.values())}"
+                    if found
+                    else "--list shows the ids"
+                )
+                raise UserError(f"the gallery has no one entry {id}; {others}")
+            slot, entry = found.popitem()
+            return Query(entry.modality, self._index.vector(slot), entry, True)
+
+    def search(
+        self,
+        images: ImageLike | Iterable[ImageLike] | Query,
+        modality: str = "auto",
+        top: int = 10,
+        false_alarms: float | None = None,
+    ) -> list[Match]:
+        """The `top` matches of each modality, the other one first, for images or a folder of one person, or a `Query`.
+
+        Cosines within a modality are always higher, so each is ranked by itself. With `false_alarms`, the share of
+        searches for someone absent that may give a match, each says whether it is `above_threshold`.
+        """
+        if isinstance(images, str | os.PathLike):
+            (query,) = self.queries([images], modality)
+        else:
+            query = (
+                images
+                if isinstance(images, Query)
+                else Query(*embed_person(self.encoder, several(images), _stated(modality)))
+            )
+        matches = self.search_queries([query], Search(top, false_alarms=false_alarms))[0]
+        for unjudged in {match.modality for match in matches if false_alarms and match.above_threshold is None}:
+            log.warning("There is too little data for a threshold among the %s entries.", unjudged)
+        return matches
+
+    def search_embeddings(self, queries: np.ndarray | torch.Tensor, modality: str, top: int = 10) -> list[list[Match]]:
+        """`search` for each row of (n, D) embeddings of `modality`."""
+        modality_index(modality)
+        return self.search_queries([Query(modality, row) for row in self._unit_rows(queries).numpy()], Search(top))
+
+    def threshold(self, query: str, gallery: str, false_alarms: float) -> calibration.Threshold:
+        """For queries of one modality among this gallery's entries of another. Raises `TooLittleData`."""
+        if not 0 < false_alarms < 1:
+            raise UserError(f"false alarms is a share between 0 and 1, such as 0.1, not {false_alarms}")
+        with self._index.reading():
+            counts = self._index.counts(gallery)
+        return calibration.threshold(
+            self.encoder.calibration, calibration.pair_name(query, gallery), false_alarms, *counts
+        )
+
+    def search_queries(self, queries: Sequence[Query], search: Search) -> list[list[Match]]:
+        """Each query's matches. Where there is too little data for a threshold, they are left unmarked."""
+        if search.top < 1:
+            raise UserError(f"top must be at least 1, not {search.top}")
+        answers: list[dict[str, list[Match]]] = [{} for _ in queries]
+        vectors = torch.from_numpy(np.array([query.vector for query in queries]))
+        with self._index.reading():
+            for modality in search.modalities if queries else ():
+                slots, gallery = self._vectors(modality)
+                if not len(slots):
+                    continue
+                own = [self._row_of(query, modality, slots) for query in queries]
+                found = nearest.search(vectors.to(self.encoder.device), gallery, search.top, search.rerank, own)
+                entries = self._index.at({int(slots[hit.row]) for hits in found for hit in hits})
+                bars = {m: self._bar(m, modality, search.false_alarms) for m in {query.modality for query in queries}}
+                for query, hits, answer in zip(queries, found, answers, strict=True):
+                    answer[modality] = [_match(entries[slots[hit.row]], hit, bars[query.modality]) for hit in hits]
+        order = [sorted(answer, key=query.modality.__eq__) for query, answer in zip(queries, answers, strict=True)]
+        return [[match for m in each for match in answer[m]] for each, answer in zip(order, answers, strict=True)]
+
+    def _bar(self, query: str, gallery: str, false_alarms: float | None) -> float | None:
+        try:
+            return None if false_alarms is None else self.threshold(query, gallery, false_alarms).standing
+        except calibration.TooLittleData:
+            return None
+
+    def _row_of(self, query: Query, modality: str, slots: np.ndarray) -> int | None:
+        own = (
+            list(self._index.with_ids([query.entry.id]))
+            if query.entry and query.is_entry and query.modality == modality
+            else []
+        )
+        return int(slots.searchsorted(own[0])) if own else None
+
+    def _vectors(self, modality: str) -> tuple[np.ndarray, torch.Tensor]:
+        """Read once, and again only after a change."""
+        version = self._index.version()
+        if modality not in self._loaded or self._loaded[modality][0] != version:
+            self._loaded.pop(modality, None)
+            slots, vectors = self._index.vectors(modality)
+            self._loaded[modality] = version, slots, torch.from_numpy(vectors)
+        return self._loaded[modality][1:]
+
+
+def _match(entry: Entry, hit: nearest.Hit, bar: float | None) -> Match:
+    verdict = None if bar is None else hit.standing > bar
+    known = {field.name: getattr(entry, field.name) for field in fields(Entry)}
+    return Match(**known, score=hit.score, standing=hit.standing, above_threshold=verdict)

@@ -1,0 +1,193 @@
+"""An index follows its folders, forgets for good, and can be shared."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mid_fast import Encoder, Gallery, search
+from mid_fast.errors import UserError
+from tests.helpers import python
+from tests.trees import write_image
+
+
+@pytest.fixture(scope="module")
+def encoder(run):
+    return Encoder.load(run, "cpu")
+
+
+@pytest.fixture
+def day(tmp_path):
+    for person in "anna", "bodo", "cleo":
+        for index in range(2):
+            write_image(tmp_path / f"day/{person}/{index}.png", person)
+    return tmp_path / "day"
+
+
+@pytest.fixture
+def gallery(encoder, day, tmp_path):
+    with Gallery(tmp_path / "index", encoder) as gallery:
+        assert gallery.add(day, camera="gate") == 6
+        yield gallery
+
+
+def names(gallery):
+    return sorted("/".join(entry.id.split("/")[-3:]) for entry in gallery.entries())
+
+
+def test_a_folder_scanned_again_leaves_no_byte_of_what_went(gallery, encoder, day, tmp_path):
+    vectors = [encoder.encode([path], "visible")[0] for path in (day / "anna/0.png", day / "bodo/0.png")]
+    stored = [gallery.query_track(name).vector.tobytes() for name in ("anna/0.png", "bodo/0.png")]
+    assert all(data in (tmp_path / "index").read_bytes() for data in [b"anna", *stored])
+    shutil.rmtree(day / "anna")
+    write_image(day / "bodo/0.png", "someone else")
+    assert (gallery.add(day), len(gallery), {entry.camera for entry in gallery.entries()}) == (1, 4, {"gate"})
+    assert not any(data in path.read_bytes() for data in [b"anna", *stored] for path in tmp_path.glob("*index*"))
+    assert all(matches[0].score < 0.9999 for matches in gallery.search_embeddings(np.stack(vectors), "visible"))
+
+
+def test_a_renamed_folder_is_listed_once_and_a_copy_twice(gallery, day):
+    gallery.add(day.rename(day.with_name("monday")))
+    assert {name.split("/")[0] for name in names(gallery)} == {"monday"}
+    gallery.add(shutil.copytree(day.with_name("monday"), day.with_name("monday 2")))
+    gallery.add(day.with_name("monday"))
+    assert len(gallery) == 12
+
+
+def test_a_folder_that_is_missing_or_unmounted_erases_nothing(gallery, day, tmp_path):
+    (day / "anna").rename(tmp_path / "drive")
+    (day / "anna").symlink_to(tmp_path / "unmounted")
+    assert (gallery.add(day), len(gallery)) == (0, 6)
+    day.rename(tmp_path / "away")
+    with pytest.raises(UserError, match="there is no gallery folder"):
+        gallery.add(day)
+    day.mkdir()
+    with pytest.raises(UserError, match="nothing was changed"):
+        gallery.add(day)
+    assert len(gallery) == gallery.forget(day) == 6
+
+
+def test_a_match_says_whether_its_file_has_changed_or_gone(gallery, day):
+    before = (day / "anna/0.png").stat()
+    write_image(day / "anna/0.png", "someone else")
+    os.utime(day / "anna/0.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (day / "anna/1.png").unlink()
+    (day / "bodo/0.png").touch()
+    states = {m.id[-10:]: (m.file_state, len(m.pictures())) for m in gallery.search(day / "cleo/0.png")}
+    assert [states[name] for name in ("anna/0.png", "anna/1.png", "bodo/0.png")] == [
+        ("changed", 0),
+        ("gone", 0),
+        (None, 1),
+    ]
+
+
+def test_a_merge_keeps_the_entry_that_matches_its_file_in_either_order(gallery, encoder, day, tmp_path):
+    write_image(day / "anna/0.png", "someone else")
+    Gallery(tmp_path / "newer", encoder).add(day)
+    for order in ("index", "newer"), ("newer", "index"):
+        merged = Gallery(None, encoder)
+        merged.add(*(tmp_path / name for name in order))
+        assert len(merged) == 6 and merged.search(day / "anna/0.png")[0].score > 0.9999
+
+
+def test_bad_files_are_named_and_sheets_passed_over(gallery, run, day, tmp_path, caplog):
+    (day / "empty.jpg").touch()
+    query = ["--query", day / "anna/0.png", "--sheet", day / "sheet.png"]
+    search.main([*map(str, ["--model", run, "--gallery", day, *query])])
+    assert (gallery.add(day), len(gallery)) == (0, 6)
+    assert "empty.jpg: the file is empty" in caplog.text
+
+
+def test_a_track_is_the_mean_of_a_few_images_spread_along_it(gallery, encoder, day):
+    for index in range(2, 16):
+        write_image(day / f"anna/{index}.png", "anna")
+    assert (gallery.add(day, tracks=True), len(gallery)) == (3, 3)
+    mean = encoder.encode([day / f"anna/{index}.png" for index in range(1, 16, 2)], "visible").mean(0)
+    np.testing.assert_allclose(gallery.query_track("anna").vector, mean / np.linalg.norm(mean), atol=1e-6)
+    assert gallery.search(day / "bodo")[0].score == pytest.approx(1, abs=1e-6)
+    assert [match.id[-4:] for match in gallery.search(gallery.query_track("anna"))].count("anna") == 0
+    assert gallery.add(day, tracks=True) == 0
+
+
+def test_a_mixed_folder_is_told_apart_and_a_wrong_statement_is_never_quiet(encoder, day, caplog):
+    for path in day.glob("anna/*"):
+        Image.open(path).convert("L").save(path)
+    gallery = Gallery(None, encoder)
+    with pytest.raises(UserError, match=r"2 of the 6 pictures .* have no colour"):
+        gallery.add(day, modality="visible")
+    gallery.add(day / "anna", modality="visible")
+    assert "the answers will be wrong" in caplog.text
+    gallery.add(day)
+    assert [match.modality for match in gallery.search(day / "anna/0.png", top=3)] == 3 * ["visible"] + 2 * ["infrared"]
+    with pytest.raises(UserError, match="named as holding infrared images"):
+        gallery.add((day / "anna").rename(day / "IR"), modality="visible")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_mix_of_adding_and_forgetting_leaves_exactly_the_rest(seed, encoder, tmp_path):
+    rng, gallery, held, count = random.Random(seed), Gallery(tmp_path / "index", encoder), {}, 0
+    for _ in range(25):
+        ids = [f"<{(count := count + 1):07}>{'x' * rng.randrange(200)}" for _ in range(rng.randrange(1, 400))]
+        ids += rng.sample(list(held), len(held) // 20)
+        gallery.add_embeddings(rows := np.random.default_rng(count).normal(size=(len(ids), 24)), ids, "visible")
+        held |= zip(ids, rows, strict=True)
+        gone = rng.sample(list(held), len(held) // rng.randrange(2, 9))
+        vectors = [gallery.query_track(id).vector.tobytes() for id in gone[:10]]
+        assert gallery.forget(*gone) == len(gone)
+        held = {id: row for id, row in held.items() if id not in set(gone)}
+        content = (tmp_path / "index").read_bytes()
+        assert set(re.findall(rb"<\d{7}>", content)) == {id[:9].encode() for id in held}
+        assert not any(vector in content for vector in vectors)
+    assert [found[0].id for found in gallery.search_embeddings(np.stack([*held.values()]), "visible", 1)] == list(held)
+
+
+def test_bad_calls_change_nothing(gallery):
+    for call, message in (
+        (lambda: gallery.forget("anna/0.png", "nobody"), "no entry nobody"),
+        (lambda: gallery.forget("0.png"), "could be any of"),
+        (lambda: gallery.forget(""), "no entry"),
+        (lambda: gallery.add_embeddings(np.ones((2, 24)), ["a", "a"], "visible"), "different ids"),
+        (lambda: gallery.add_embeddings(np.ones((1, 5)), ["a"], "visible"), r"shape \(n, 24\)"),
+        (lambda: gallery.add_embeddings(np.full((1, 24), np.nan), ["a"], "visible"), "not finite"),
+        (lambda: gallery.add_embeddings(np.ones((1, 24)), ["a"], "auto"), "modality must be"),
+        (lambda: gallery.search([]), "no images"),
+    ):
+        with pytest.raises(UserError, match=message):
+            call()
+    assert len(gallery) == 6
+
+
+WRITER = """
+import os, sys, numpy as np
+from mid_fast import Encoder, Gallery
+gallery = Gallery(sys.argv[1], Encoder.load(sys.argv[2], "cpu"))
+if sys.argv[3] == "killed":
+    def dying(entries, vectors, append=gallery._index.append):
+        append(entries, vectors)
+        os.kill(os.getpid(), 9)
+    gallery._index.append = dying
+size = 40_000 if sys.argv[3] == "killed" else 50  # more than SQLite keeps in memory
+for turn in range(20):
+    gallery.add_embeddings(np.random.rand(size, 24), [f"{sys.argv[3]} {turn} {n}" for n in range(size)], "visible")
+"""
+
+
+def test_writers_and_a_reader_share_an_index_and_a_killed_change_is_undone(encoder, run, tmp_path):
+    path, counts = tmp_path / "index", set()
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, path, run, name]) for name in "ab"]
+    reader = Gallery(path, encoder, create=False)
+    while any(writer.poll() is None for writer in writers):
+        counts.add(len(reader.search_embeddings(np.ones((1, 24)), "infrared", 9999)[0]))
+    assert [writer.returncode for writer in writers] == [0, 0]
+    assert len(reader) == 2000 and not any(count % 50 for count in counts)
+    inode = path.stat().st_ino
+    assert python("-c", WRITER, path, run, "killed").returncode == -signal.SIGKILL
+    assert len(reader.search_embeddings(np.ones((1, 24)), "infrared", 99999)[0]) == 2000
+    assert reader.forget("a 0 0") == 1 and path.stat().st_ino == inode
