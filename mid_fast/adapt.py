@@ -1,0 +1,47 @@
+"""Make a model for a new site from its unlabelled crops, by estimating every norm's statistics again."""
+
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+
+from mid_fast import cli
+from mid_fast.modality import MODALITIES
+from mid_fast.training.run_folder import claim
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = ArgumentParser("python -m mid_fast.adapt", description=__doc__)
+    add = parser.add_argument
+    add("--model", type=Path, metavar="RUN", required=True, help="a run folder or its model file")
+    add(
+        "--images",
+        type=Path,
+        metavar="SOURCE",
+        nargs="+",
+        action="extend",
+        required=True,
+        help="folders of crops, or indexes",
+    )
+    add("--out", type=Path, metavar="RUN", required=True, help="a new folder for the model")
+    add(
+        "--modality",
+        choices=("auto", *MODALITIES),
+        default="auto",
+        help="of the folders; by default, told from the pixels",
+    )
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    args = parser.parse_args(argv)
+
+    with claim(args.out, resume=False):
+        from mid_fast import hardware
+        from mid_fast.model.saved import SavedModel
+        from mid_fast.serving.adaptation import adapted
+
+        hardware.keep_freed_memory()
+        stated = None if args.modality == "auto" else args.modality
+        adapted(SavedModel.load(args.model), args.images, stated, hardware.pick_device(args.device)).save(args.out)
+    print(f"The model is in {args.out}. Its embeddings differ, so build new indexes with it.")
+
+
+if __name__ == "__main__":
+    cli.run(main)
