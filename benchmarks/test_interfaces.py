@@ -15,17 +15,16 @@ import torch
 from PIL import Image
 from tabulate import tabulate
 
-from mid_fast import Encoder, ops, recipes
+from mid_fast import Encoder, Gallery, ops, recipes
 from mid_fast.data.layouts import open_dataset
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
-from mid_fast.serving.index import Index
 from mid_fast.training.loop import Run
 from mid_fast.training.report import write_report
 
 # Identities to train and to test on, images of each in each modality, gallery size, and settings.
 SIZES = {
-    "small": (12, 5, 3, 100, {"config": "small", "steps_per_epoch": 10}),
+    "small": (12, 11, 3, 100, {"config": "small", "steps_per_epoch": 10}),
     "large": (
         1000,
         12,
@@ -63,7 +62,7 @@ def timing_table(title, note):
 
 def test_starting(note):
     with timing_table("starting", note) as row:
-        for name in "train", "evaluate", "search", "export", "sweep":
+        for name in "train", "evaluate", "search", "index", "adapt", "export", "sweep":
             row(f"{name} --help", command("-m", f"mid_fast.{name}", "--help"), "empty Python", command("-c", ""), 3)
         for code in "import mid_fast", "import mid_fast.ops", "from mid_fast import Encoder":
             row(code, command("-c", code), "import torch", command("-c", "import torch"), 2)
@@ -103,7 +102,7 @@ def test_a_run_and_what_follows(size, tmp_path, note):
         steps = seconds(lambda: [run.stepper.step(number) for number in range(config.steps_per_epoch)])
         row("an epoch, saved and scored", run.finish, "its steps alone", steps)
         row("saving", run.save, "torch.save + fsync", lambda: synced_save(run.stepper.tensors(), tmp_path / "t.pt"), 2)
-        metrics, features = run.score()
+        metrics, features, _ = run.score()
         report = out, run.model(), run.data, run.progress.log, metrics, features
         row("report", lambda: write_report(*report), "its epoch", steps)
 
@@ -123,16 +122,18 @@ def test_a_run_and_what_follows(size, tmp_path, note):
             "import + encode",
             floor,
         )
-        search = "-m", "mid_fast.search", "--model", out, "--gallery-modality", "visible", "--gallery"
+        search = "-m", "mid_fast.search", "--model", out, "--gallery"
         row(
             f"index {len(tested)} images",
-            command(*search, data / "test", "--save-index", tmp_path / "new"),
+            command("-m", "mid_fast.index", tmp_path / "new", "--model", out, "--add", data / "test"),
             "import + encode",
             floor,
         )
+        adapt = "-m", "mid_fast.adapt", "--model", out, "--out", tmp_path / "adapted", "--images", data / "test"
+        row("adapt to them", command(*adapt), "import + encode", floor)
 
         paths, embeddings = [f"/frames/{n}.jpg" for n in range(gallery)], torch.randn(gallery, encoder.dimensions)
-        Index(encoder, "visible", paths, gallery * [[1, 1]], embeddings).save(tmp_path / "index")
+        Gallery(tmp_path / "index", encoder).add_embeddings(embeddings, paths, "visible")
         query = *search, tmp_path / "index", "--query", tested[0], "--query-modality", "infrared"
         floor = torch_alone + seconds(Path(tmp_path / "index").read_bytes)
         row(f"search {gallery:,}", command(*query), "import + read the index", floor, 2)
