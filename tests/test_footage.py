@@ -104,6 +104,7 @@ FORMS = {
     "as NumPy saves": lambda rows: "# frame id x y w h\n" + lines(([f"{v:.18e}" for v in row] for row in rows), " "),
     "semicolons and decimal commas": lambda rows: lines(([f"{v:.1f}".replace(".", ",") for v in r] for r in rows), ";"),
     "tabs and quotes": lambda rows: lines(([f'"{v}"' for v in row] for row in rows), "\t"),
+    "columns by name": lambda rows: "z,y,x,conf,h,w,bb_top,bb_left,id,frame\n" + lines(row[::-1] for row in rows),
     "untracked boxes": lambda rows: lines([(5, -1, 1, 1, 9, 9), *rows, (5, -1, 2, 2, 9, 9)]),
 }
 
@@ -134,8 +135,9 @@ def test_boxes_are_clipped_and_empty_ones_counted(encoder, tmp_path, caplog):
         ("1,1,1,1,9,nan", "line 1: expected"),
         ("1.5,1,1,1,9,9", "whole numbers"),
         ("1,1,1,1,9,9\n1,1,2,2,9,9", "two boxes on frame 1"),
-        ("frame,id,x1,y1,x2,y2\n1,1,1,1,9,9", "columns must begin"),
-        ("id,frame,x,y,w,h\n1,1,1,1,9,9", "columns must begin"),
+        ("frame,id,x1,y1,x2,y2\n1,1,1,1,9,9", "columns must be"),
+        ("id,frame,a,b,c,d\n1,1,1,1,9,9", "columns must be"),
+        ('1,1,"1,200.5",1,9,9', "line 1: expected"),
     ],
 )
 def test_bad_boxes_are_named_and_leave_the_index_as_it_was(text, message, encoder, tmp_path):

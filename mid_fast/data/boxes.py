@@ -1,5 +1,6 @@
 """A tracker's boxes, in the MOT Challenge's text format."""
 
+import csv
 import logging
 import math
 import re
@@ -15,51 +16,71 @@ log = logging.getLogger(__name__)
 
 FRAME, TRACK = 0, 1
 _FORMAT = "frame,id,left,top,width,height"
-_CORNERS = {"x2", "xmax", "x_max", "right", "bb_right"}
+# Each column's names, the surest first: MOT's own x and y are world coordinates, which come later.
+_NAMES = [
+    ("frame", "frameid", "framenumber"),
+    ("trackid", "trackerid", "objectid", "track", "id"),
+    ("left", "x1", "xmin", "x"),
+    ("top", "y1", "ymin", "y"),
+    ("width", "w"),
+    ("height", "h"),
+]
+_CORNERS = {"x2", "xmax", "right"}
 _NO_TRACK = -1
 
 
 def _cells(line: str) -> list[str]:
-    if ";" in line or "\t" in line.strip():  # such a spreadsheet may write decimal commas
-        cells = re.split(r"[;\t]", line.replace(",", "."))
-    else:
-        cells = line.split(",") if "," in line else line.split()
-    return [cell.strip().strip("\"'").strip() for cell in cells]
+    """They keep their spaces, which `float` allows."""
+    line = line.strip().lstrip("# ")
+    if ";" in line or "\t" in line:  # such a spreadsheet may write decimal commas
+        return re.split(r"[;\t]", line.replace(",", ".").replace('"', ""))
+    if '"' in line:
+        return next(csv.reader([line], delimiter="," if "," in line else " ", skipinitialspace=True))
+    return line.split(",") if "," in line else line.split()
 
 
 def _numbers(cells: list[str]) -> list[float] | None:
     try:
-        return [float(cell) for cell in cells[:6]]
+        return list(map(float, cells[:6]))
     except ValueError:
         return None
 
 
-def _check_header(cells: list[str], where: str) -> None:
-    names = [cell.lower().lstrip("#< ") for cell in cells[:6]]
-    if len(names) == 6 and (_CORNERS & set(names) or any(name.startswith("frame") for name in names[1:])):
-        raise UserError(f"{where}: the columns must begin {_FORMAT}, not {','.join(cells[:6])}")
+def _fault(row: list[float] | None, line: str) -> str | None:
+    if row is None or len(row) < 6 or not math.isfinite(sum(row)):
+        return f"expected the numbers {_FORMAT}, not {line.strip()[:80]!r}"
+    if row[FRAME] % 1 or row[TRACK] % 1 or row[FRAME] + abs(row[TRACK]) >= 2**53:
+        return f"the frame and the id must be whole numbers, not {row[FRAME]:g} and {row[TRACK]:g}"
+    if row[FRAME] < 1:
+        return f"there is no frame {row[FRAME]:.0f}. MOT files count frames from 1; add 1 to each"
+    return None
+
+
+def _named_columns(cells: list[str], where: str) -> list[int] | None:
+    """Where a header puts the six columns. None for a title, or for names that leave them in the usual order."""
+    names = [re.sub(r"[\W_]|^\W*bb(ox)?", "", cell.lower()) for cell in cells]
+    places = [next((names.index(name) for name in known if name in names), None) for known in _NAMES]
+    if None not in places:
+        return [place for place in places if place is not None]
+    misplaced = any(place not in (None, usual) for usual, place in enumerate(places))
+    if len(list(filter(None, names))) >= 6 and (misplaced or _CORNERS & set(names)):
+        raise UserError(f"{where}: the columns must be {_FORMAT}, not {','.join(cells)}")
+    return None
 
 
 def read_boxes(path: Path) -> np.ndarray:
     """(n, 6) rows of frame, track, left, top, width and height, by track and then frame. Frames count from 1."""
-    values = array("d")
+    values, columns = array("d"), None
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        cells, where = _cells(line.lstrip("# ")), f"{path}, line {number}"
-        if not any(cells) or (line.lstrip().startswith("#") and (values or _numbers(cells))):
-            continue
-        row = _numbers(cells)
-        if not values and _numbers(cells[:1]) is None:  # a title or a header
-            _check_header(cells, where)
-            continue
-        if row is None or len(row) < 6 or not all(map(math.isfinite, row)):
-            raise UserError(f"{where}: expected the numbers {_FORMAT}, not {line.strip()[:80]!r}")
-        if not all(value.is_integer() and abs(value) < 2**53 for value in row[:2]):
-            raise UserError(f"{where}: the frame and the id must be whole numbers, not {cells[0]} and {cells[1]}")
-        if row[FRAME] < 1:
-            raise UserError(
-                f"{where}: there is no frame {row[FRAME]:.0f}. MOT files count frames from 1; add 1 to each"
-            )
-        values.extend(row)
+        cells = _cells(line)
+        row = _numbers([cells[place] for place in columns if place < len(cells)] if columns else cells)
+        fault, comment = _fault(row, line), line.lstrip().startswith("#")
+        if row and not fault and not comment:
+            values.extend(row)
+        elif not values and _numbers(cells[:1]) is None:  # a title or a header
+            columns = _named_columns(cells, f"{path}, line {number}") or columns
+        elif not comment and "".join(cells).strip():
+            raise UserError(f"{path}, line {number}: {fault}")
 
     boxes = np.frombuffer(values).reshape(-1, 6)
     if untracked := np.count_nonzero(boxes[:, TRACK] == _NO_TRACK):
