@@ -62,25 +62,26 @@ def write_video(path, frames, height, width):
 @pytest.fixture(scope="module", params=[(1800, 480, 640), (900, 1080, 1920)], ids=str)
 def footage(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("footage") / "camera.mp4"
-    return path, write_video(path, *request.param), "{} frames of {}×{}".format(*request.param)
+    return path, write_video(path, *request.param), request.param
 
 
 @pytest.mark.parametrize("contender", ["mid_fast", "decoding it, and encoding as many crops"])
 def test_indexing_a_video(contender, footage, model, measure):
-    (path, tracks, title), encoder = footage, Encoder.load(model, "cpu")
-    crops = np.zeros((tracks * FRAMES_A_TRACK, *SMALL.size, 3), np.uint8)
+    (path, tracks, (frames, height, width)), encoder = footage, Encoder.load(model, "cpu")
+    title = f"{frames} frames of {width}×{height}"
+    crops = np.zeros((tracks * FRAMES_A_TRACK, height // 3, width // 12, 3), np.uint8)
 
     def floor():
         with av.open(str(path)) as container:
             container.streams.video[0].thread_type = "AUTO"
             sum(1 for _ in container.decode(video=0))
-        encoder.encode_pixels(crops, "visible")
+        encoder.encode(crops, "visible")
 
     def index():
         Gallery(None, encoder).add(path, boxes=path.with_suffix(".txt"))
 
     measure(
-        f"indexing {title}, {tracks} tracks", contender, index if contender == "mid_fast" else floor, 5, memory=False
+        f"indexing {title}, {tracks} tracks", contender, index if contender == "mid_fast" else floor, 9, memory=False
     )
 
 

@@ -26,7 +26,7 @@ def colourfulness(picture: np.ndarray) -> float:
     """
     if picture.ndim == 2:
         return 0.0
-    step = max(min(picture.shape[:2]) // 64, 1)  # a whole frame need not be read
+    step = max(min(picture.shape[:2]) // 48, 1)  # a whole frame need not be read
     small = cv2.resize(np.ascontiguousarray(picture[::step, ::step]), (8, 16), interpolation=cv2.INTER_AREA)
     rgb = small.reshape(-1, 3).astype(np.float32)
     rgb -= rgb.mean(0)

@@ -61,15 +61,23 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         raise UserError(f"{path} is truncated, damaged or not a video: {error.strerror}") from None
 
 
-def _picture(frame: Any) -> np.ndarray:
+def _converter() -> Any:
+    """One for all of a video's frames: setting it up takes longer than converting one."""
+    from av.video.reformatter import VideoReformatter
+
+    return VideoReformatter()
+
+
+def _picture(frame: Any, converter: Any) -> np.ndarray:
     deep = len(frame.format.components) == 1 and frame.format.components[0].bits > 8
-    values = np.rot90(frame.to_ndarray(format="gray16le" if deep else "rgb24"), round(frame.rotation / 90))
+    converted = converter.reformat(frame, format="gray16le" if deep else "rgb24", threads=1)  # the decoder has the rest
+    values = np.rot90(converted.to_ndarray(), round(frame.rotation / 90))
     return read_picture(values) if deep else values
 
 
 def _video_frames(path: Path) -> Iterator[Frame]:
     with _opened(path) as (container, stream):
-        first = seconds = None
+        first, seconds, converter = None, None, _converter()
         count, longest = 0, 1 / float(stream.guessed_rate or 25)
         for count, frame in enumerate(container.decode(stream), 1):
             if frame.is_corrupt:
@@ -77,7 +85,7 @@ def _video_frames(path: Path) -> Iterator[Frame]:
             if frame.time is not None:
                 first = frame.time if first is None else first
                 longest, seconds = max(longest, frame.time - first - (seconds or 0)), frame.time - first
-            yield Frame(None if frame.time is None else seconds, partial(_picture, frame))
+            yield Frame(None if frame.time is None else seconds, partial(_picture, frame, converter))
         too_short = _stated_seconds(container, stream, first or 0) > (seconds or math.inf) + longest + _SLACK_SECONDS
         if count != stream.frames and (too_short or _lacks_packets(stream, path)):
             raise UserError(f"{path} is truncated: it ends at frame {count}, before the end that it states")
@@ -111,7 +119,7 @@ def pictures_at(source: Path, places: list[tuple[int, float | None]]) -> Iterato
         for seconds in times:
             if (frame := _frame_at(container, stream, first + seconds)) is None:
                 raise UserError(f"{source} has no frame at {seconds:.3f} s")
-            yield _picture(frame)
+            yield _picture(frame, _converter())
 
 
 def _frame_at(container: Any, stream: Any, time: float) -> Any:

@@ -25,6 +25,7 @@ from mid_fast.serving.entries import Entry, Time, content_key, spread, stamp_of
 log = logging.getLogger(__name__)
 
 FRAMES_A_TRACK, _FRAMES_A_QUERY = 8, 64
+_BATCHES_AT_ONCE = 4  # torch's threads spin for a while after each turn, which starves a video's decoder
 
 Results = dict[Hashable, tuple[str, np.ndarray, list]]  # each key's modality, embedding and members
 
@@ -61,7 +62,7 @@ class Pools:
         pool = self._pools[key].setdefault(modality, _Pool())
         pool.members.append(member)
         self._waiting[modality].append((pool, pixels))
-        if len(self._waiting[modality]) >= self._encoder.batch_size:
+        if len(self._waiting[modality]) >= _BATCHES_AT_ONCE * self._encoder.batch_size:
             self._embed(modality)
 
     def _embed(self, modality: str) -> None:
@@ -194,6 +195,14 @@ def _time(seconds: float | None, start: datetime | None) -> Time:
     return seconds if start is None else start + timedelta(seconds=seconds or 0)
 
 
+def _chosen(rows: np.ndarray) -> np.ndarray:
+    """A few of a track's boxes. They lie on round frame numbers if enough do, so that tracks share their frames."""
+    step = 1 << max(len(rows) // FRAMES_A_TRACK, 1).bit_length() - 1
+    on_round_frames = rows[rows[:, 0] % step == 0]
+    rows = on_round_frames if len(on_round_frames) >= FRAMES_A_TRACK else rows
+    return rows[spread(len(rows), FRAMES_A_TRACK)]
+
+
 def embed_footage(encoder: Encoder, source: Path, boxes_file: Path, labels: Labels) -> list[Embedded]:
     """An entry for each track of a MOT file. The footage is decoded once, and only the chosen frames are converted."""
     boxes, stamp, stream = read_boxes(boxes_file), stamp_of(str(source)), frames(source)
@@ -203,7 +212,7 @@ def embed_footage(encoder: Encoder, source: Path, boxes_file: Path, labels: Labe
     tracks, last_boxed = tracks_within(boxes, size, boxes_file), int(boxes[:, 0].max())
     wanted = defaultdict(list)
     for track, rows in tracks.items():
-        for number, *corners in rows[spread(len(rows), FRAMES_A_TRACK)].tolist():
+        for number, *corners in _chosen(rows).tolist():
             wanted[number].append((track, corners))
     times: dict[int, float | None] = dict.fromkeys(int(rows[end, 0]) for rows in tracks.values() for end in (0, -1))
 
