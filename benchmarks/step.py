@@ -7,7 +7,6 @@ Each contender runs in a process of its own, so that its start-up time and peak 
 
 import argparse
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -69,7 +68,7 @@ def time_contender(name, shape, profile=False, tiny=False):
         ready = time.perf_counter() - STARTED
         times = [_seconds_a_step(stepper, 20 if gpu else 1) for _ in range(5 if gpu else 2)]
         kernels = {"kernels": _profile(stepper)} if profile else {}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = hardware.peak_memory(stepper.device)
     if gpu:  # a replay allocates nothing, so this is one more step, launch by launch
         torch.cuda.reset_peak_memory_stats()
         stepper.compute(stepper.route)

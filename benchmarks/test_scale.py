@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import subprocess
 import sys
 import time
@@ -31,11 +30,10 @@ def write_tree(root, images):
 def train(data, out):
     start = time.perf_counter()
     command = [sys.executable, "-m", "mid_fast.train", *FLAGS.split(), "--data", data, "--out", out]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    epochs = [json.loads(line)["train_seconds"] for line in (out / "log.jsonl").read_text().splitlines()]
-    return time.perf_counter() - start - sum(epochs), 10 * epochs[-1], usage.ru_maxrss / 1024
+    subprocess.run(command, capture_output=True, check=True)
+    epochs = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
+    seconds = [epoch["train_seconds"] for epoch in epochs]
+    return time.perf_counter() - start - sum(seconds), 10 * seconds[-1], 1024 * epochs[-1]["peak_gib"]
 
 
 def test_scale(tmp_path, note):

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _CARDS = Path("/proc/driver/nvidia/gpus")  # the driver lists them here, whatever torch makes of it
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_STATUS = Path("/proc/self/status")
 _WHICH_TORCH = (
     "PyPI's torch needs a driver of version 580 or later, and a card newer than a V100. For an older driver or card: "
     "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
@@ -91,7 +92,9 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held there."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's getrusage starts from the peak of the parent, such as a notebook. Some sandboxes have nothing else.
+    own = re.search(r"VmHWM:\s*(\d+)", _STATUS.read_text()) if _STATUS.exists() else None
+    return 1024 * (int(own[1]) if own else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 def keep_freed_memory() -> None:

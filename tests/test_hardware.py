@@ -52,3 +52,16 @@ def test_a_card_older_than_torchs_code_says_which_torch_to_install(monkeypatch):
         hardware.pick_device()
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_50", "sm_70", "sm_90"])
     assert hardware.pick_device() == torch.device("cuda", 0)
+
+
+LARGE_PARENT = """
+import subprocess, sys
+held = b"x" * 2**31
+child = "import torch; from mid_fast import hardware; print(hardware.peak_memory(torch.device('cpu')))"
+subprocess.run([sys.executable, "-c", child], check=True)
+"""
+
+
+@pytest.mark.skipif("VmHWM" not in hardware._STATUS.read_text(), reason="this kernel keeps no peak for a process")
+def test_peak_memory_is_not_the_parents():
+    assert 2**26 < int(python("-c", LARGE_PARENT).stdout) < 2**31
