@@ -45,11 +45,18 @@ class Scored(NamedTuple):
 
 
 def score_features(
-    dataset: Dataset, protocol: Protocol, features: np.ndarray, device: torch.device, rerank: bool
+    dataset: Dataset,
+    protocol: Protocol,
+    features: np.ndarray,
+    device: torch.device,
+    rerank: bool,
+    as_searched: Callable[[list[Sample]], np.ndarray] | None = None,
 ) -> Scored:
-    rows = calibration.calibration_rows(protocol.samples)
+    """`as_searched` embeds the calibration's samples, where a search would not give these `features`."""
     results = score(protocol, torch.from_numpy(features).to(device), rerank)
-    found = calibration.calibrate([protocol.samples[row] for row in rows], features[rows])
+    rows = calibration.calibration_rows(protocol.samples)
+    samples = [protocol.samples[row] for row in rows]
+    found = calibration.calibrate(samples, as_searched(samples) if as_searched else features[rows])
     metrics = {
         "results": results,
         "dataset": dataset.name,
@@ -62,21 +69,16 @@ def score_features(
 def score_model(
     dataset: Dataset, protocol: Protocol, encoder: Encoder, pixels: PixelSource, rerank: bool = False
 ) -> Scored:
-    metrics, features, found = score_features(
-        dataset, protocol, embed(encoder, protocol.samples, pixels), encoder.device, rerank
-    )
+    def without_flip(samples: list[Sample]) -> np.ndarray:
+        return embed(Encoder(encoder.model, str(encoder.device)), samples, pixels)
+
+    features = embed(encoder, protocol.samples, pixels)
+    scored = score_features(dataset, protocol, features, encoder.device, rerank, without_flip if encoder.flip else None)
     if encoder.flip:  # a search does not flip, so no threshold may come from these embeddings
-        samples = [protocol.samples[row] for row in calibration.calibration_rows(protocol.samples)]
-        found = calibration.calibrate(samples, embed(Encoder(encoder.model, str(encoder.device)), samples, pixels))
-        for result in metrics["results"].values():
+        for result in scored.metrics["results"].values():
             result |= dict.fromkeys(("min_score", "min_score_keeps"))
-    known = {
-        "epoch": encoder.model.epoch,
-        "flip": encoder.flip,
-        "adapted_to": 0,
-        "thresholds": calibration.summary(found),
-    }
-    return Scored(metrics | known, features, found)
+    scored.metrics.update(epoch=encoder.model.epoch, flip=encoder.flip, adapted_to=0)
+    return scored
 
 
 def evaluate(
