@@ -115,11 +115,11 @@ def pictures_at(source: Path, places: list[tuple[int, float | None]]) -> Iterato
         yield from (frame.picture() for number, frame in numbered if number in wanted)
         return
     with _opened(source) as (container, stream):
-        first = next(container.decode(stream)).time
+        first, converter = next(container.decode(stream)).time, _converter()
         for seconds in times:
             if (frame := _frame_at(container, stream, first + seconds)) is None:
                 raise UserError(f"{source} has no frame at {seconds:.3f} s")
-            yield _picture(frame, _converter())
+            yield _picture(frame, converter)
 
 
 def _frame_at(container: Any, stream: Any, time: float) -> Any:
