@@ -245,9 +245,10 @@ class IndexFile:
         with self.changing():
             slots = self.with_ids(ids)
             for name in set(ids) - {entry.id for entry in slots.values()}:
-                if not (found := name and (self.below(os.path.realpath(name)) or self.named(name))):
+                from_there = self.below(os.path.realpath(name)) if name else {}
+                if not (found := from_there or (name and self.named(name))):
                     raise UserError(f"the index has no entry {name}, and none from there. Nothing was forgotten")
-                if len(found) > 1 and not self.below(os.path.realpath(name)):
+                if len(found) > 1 and not from_there:
                     raise UserError(
                         f"{name} could be any of {some(e.id for e in found.values())}. Nothing was forgotten"
                     )
