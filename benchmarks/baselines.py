@@ -13,12 +13,12 @@ import torch.nn.functional as F
 
 from benchmarks.workload import noise_stepper
 from mid_fast import MACDConv2d, ops
-from mid_fast.modality import PAIR
 from mid_fast.model.backbone import Stem
 from mid_fast.model.backends.eager import Eager
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.ops.gem import FLOOR, gem_forward
 from mid_fast.ops.images import augment_images, mix_regions
+from mid_fast.settings.modality import PAIR
 from mid_fast.training.routes import Route
 
 

@@ -12,8 +12,8 @@ import torch
 import torch._dynamo  # now, or an op's first call would be charged the memory of importing it
 from tabulate import tabulate
 
-from mid_fast import hardware
-from mid_fast.runtime.graphs import captured
+from mid_fast.runtime import hardware
+from mid_fast.training.graphs import captured
 
 ROWS = defaultdict(list)
 NOTES = []

@@ -23,9 +23,9 @@ from benchmarks.machine_code import machine_code
 from benchmarks.products import work_of
 from benchmarks.step import TINY
 from benchmarks.workload import noise_stepper
-from mid_fast.config import Config
 from mid_fast.kernels.compiling import Buffer, recorded_launches
 from mid_fast.model.backends.fused import Fused
+from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
 
 # The SXM card's data sheet, a second. Three TF32 products, at half the 16-bit rate, make one of float32.

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from benchmarks import step
-from mid_fast.files import write_text
+from mid_fast.runtime.files import write_text
 
 ROOT = Path(__file__).parents[1]
 _STEP_STAGES = "auto", "stock", "stock-compiled"
@@ -120,7 +120,7 @@ def main():
     out = (args.out or Path("runs", time.strftime("gpu-%Y%m%d-%H%M%S"))).resolve()
     if out.exists() and any(out.iterdir()):
         parser.error(f"--out: {out} is not empty")
-    has_gpu = "import sys; from mid_fast.hardware import pick_device; sys.exit(pick_device().type != 'cuda')"
+    has_gpu = "import sys; from mid_fast.runtime.hardware import pick_device; sys.exit(pick_device().type != 'cuda')"
     if not args.rehearse and subprocess.run([sys.executable, "-c", has_gpu]).returncode:
         parser.error("there is no usable GPU; --rehearse runs the stages on a CPU")
     out.mkdir(parents=True, exist_ok=True)

@@ -24,8 +24,8 @@ _PROFILED_STEPS = 3
 def _stepper(name, settings, tiny):
     from benchmarks.baselines import baseline_stepper
     from benchmarks.workload import noise_stepper
-    from mid_fast import hardware
-    from mid_fast.config import Config
+    from mid_fast.runtime import hardware
+    from mid_fast.settings.config import Config
 
     hardware.keep_freed_memory()
     device, settings = hardware.pick_device(), settings | (TINY if tiny else {}) | {"weights": "random"}
@@ -59,7 +59,7 @@ def _profile(stepper):
 def time_contender(name, shape, profile=False, tiny=False):
     import torch
 
-    from mid_fast import hardware
+    from mid_fast.runtime import hardware
 
     stepper = _stepper(name, shape, tiny)
     gpu = stepper.device.type == "cuda"

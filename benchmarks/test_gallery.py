@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from mid_fast import Encoder, Gallery
-from mid_fast.config import Config
 from mid_fast.model.network import Network
 from mid_fast.model.saved import SavedModel
 from mid_fast.serving.sources import FRAMES_A_TRACK
+from mid_fast.settings.config import Config
 
 av = pytest.importorskip("av")
 

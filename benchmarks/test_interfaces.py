@@ -15,10 +15,11 @@ import torch
 from PIL import Image
 from tabulate import tabulate
 
-from mid_fast import Encoder, Gallery, ops, recipes
+from mid_fast import Encoder, Gallery, ops
 from mid_fast.data.layouts import open_dataset
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
+from mid_fast.training import resolving
 from mid_fast.training.loop import Run
 from mid_fast.training.report import write_report
 
@@ -74,7 +75,7 @@ def test_a_run_and_what_follows(size, tmp_path, note):
     data, out, settings = tmp_path / "data", tmp_path / "run", dict(settings)
     write_figures(data, train, test, images, seed=7)
     settings |= {"data": str(data), "weights": "random", "epochs": 1, "report": False, "device": "cpu"}
-    config = recipes.resolve([settings.pop("config")], settings)[1]
+    config = resolving.resolve([settings.pop("config")], settings)[1]
     files, torch_alone = sorted(data.rglob("*.jpg")), seconds(command("-c", "import torch"), 2)
     out.mkdir()
 
@@ -93,7 +94,7 @@ def test_a_run_and_what_follows(size, tmp_path, note):
         row("dataset scan", open_dataset(data).train, "os.walk", lambda: list(os.walk(data / "train")), 2)
         row("first start: decoding", store, "Pillow in a loop, to a file", decode)
         row("second start: the store", store, "stat of each file", lambda: [path.stat() for path in files], 2)
-        start = "from mid_fast.training.loop import *; from mid_fast.config import *; "
+        start = "from mid_fast.training.loop import *; from mid_fast.settings.config import *; "
         start += f"Run({config!r}, Path({str(out)!r}), torch.device('cpu'))"
         row("second start: to the first step", command("-c", start), "import torch", torch_alone, 2)
 

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.step import CONTENDERS, SHAPE, compare
 from benchmarks.workload import noise_feed
-from mid_fast import recipes
+from mid_fast.training import resolving
 
 
 def test_step(device, note):
@@ -28,5 +28,5 @@ def test_count(note):
 
 @pytest.mark.parametrize("recipe", ["sysu", "sysu_plus"])
 def test_augmentation(recipe, measure):
-    feed, _ = noise_feed(recipes.resolve([recipe], {"data": "unused"})[1], "cpu")
+    feed, _ = noise_feed(resolving.resolve([recipe], {"data": "unused"})[1], "cpu")
     measure("sampling and augmenting a batch", recipe, lambda: (feed.load(1), feed.inputs(torch.float32)), 15)

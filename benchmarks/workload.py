@@ -5,8 +5,8 @@ import torch
 
 from mid_fast.data.feed import Feed
 from mid_fast.data.layouts import Sample
-from mid_fast.modality import MODALITIES
 from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.start import new_objective
 from mid_fast.training.stepper import Stepper
 

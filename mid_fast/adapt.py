@@ -4,9 +4,9 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from mid_fast import cli
-from mid_fast.modality import MODALITIES
-from mid_fast.training.run_folder import claim
+from mid_fast.runtime import cli
+from mid_fast.runtime.run_folder import claim
+from mid_fast.settings.modality import MODALITIES
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,8 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     with claim(args.out, resume=False):
-        from mid_fast import hardware
         from mid_fast.model.saved import SavedModel
+        from mid_fast.runtime import hardware
         from mid_fast.serving.adaptation import adapted
 
         hardware.keep_freed_memory()

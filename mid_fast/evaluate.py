@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mid_fast import cli
-from mid_fast.errors import UserError
+from mid_fast.runtime import cli
+from mid_fast.runtime.errors import UserError
 
 
 def _parser() -> ArgumentParser:
@@ -37,19 +37,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.save_features and args.save_features.exists():
         raise UserError(f"--save-features: {args.save_features} exists already; remove it or choose another name")
 
-    from mid_fast import hardware, ranks
     from mid_fast.model.saved import SavedModel
     from mid_fast.reporting.table import score_table
+    from mid_fast.runtime import hardware, processes
     from mid_fast.serving.evaluation import evaluate
 
     device = hardware.pick_device(args.device)
     hardware.keep_freed_memory()
     source = args.features or SavedModel.load(args.model)
-    with ranks.joined(device):
+    with processes.joined(device):
         metrics, _, calibration = evaluate(
             args.data, source, device, args.trial, args.flip, args.rerank, args.save_features
         )
-        if ranks.rank() == 0:
+        if processes.number() == 0:
             if args.calibrate:
                 if not calibration:
                     raise UserError(f"{args.data} has too few test images to calibrate on; the model is as it was")

@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from mid_fast import cli
+from mid_fast.runtime import cli
 
 
 def main(argv: Sequence[str] | None = None) -> None:

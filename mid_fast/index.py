@@ -8,9 +8,9 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
-from mid_fast import cli
-from mid_fast.errors import UserError
-from mid_fast.modality import MODALITIES
+from mid_fast.runtime import cli
+from mid_fast.runtime.errors import UserError
+from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger("mid_fast")
 
@@ -60,7 +60,7 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
 
 
 def _add(args: Namespace) -> int:
-    from mid_fast import hardware
+    from mid_fast.runtime import hardware
     from mid_fast.serving.encoder import Encoder
     from mid_fast.serving.gallery import Gallery
 

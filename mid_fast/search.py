@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mid_fast import cli
-from mid_fast.errors import UserError
-from mid_fast.modality import MODALITIES
+from mid_fast.runtime import cli
+from mid_fast.runtime.errors import UserError
+from mid_fast.settings.modality import MODALITIES
 
 if TYPE_CHECKING:
     from mid_fast.serving.encoder import Encoder
@@ -64,8 +64,8 @@ def _open_gallery(args: Namespace, encoder: "Encoder") -> "Gallery":
 def main(argv: Sequence[str] | None = None) -> None:
     args = _arguments(argv)
 
-    from mid_fast import hardware
     from mid_fast.reporting import answers, sheet
+    from mid_fast.runtime import hardware
     from mid_fast.serving.encoder import Encoder
     from mid_fast.serving.gallery import Search
 

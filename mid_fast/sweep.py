@@ -9,13 +9,15 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from mid_fast import cli, recipes
-from mid_fast.config import SYNTHETIC
 from mid_fast.data.layouts import detect_layout
-from mid_fast.errors import UserError
 from mid_fast.experiments.jobs import Job, data_stamp, run_jobs, summarise
 from mid_fast.experiments.tables import RECIPE_AS_GIVEN, TABLES
-from mid_fast.files import write_json
+from mid_fast.runtime import cli
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import write_json
+from mid_fast.settings import recipes
+from mid_fast.settings.config import SYNTHETIC
+from mid_fast.training import resolving
 
 
 def _parser() -> ArgumentParser:
@@ -51,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = _parser().parse_args(argv, defaults=False).as_dict()
     own = {name: flags.pop(name, None) for name in ("out", "table", "seeds", "trials", "gpus", "config")}
     out, configs = Path(own["out"]).expanduser(), own["config"] or []
-    common = recipes.resolve(configs, flags)[1]
+    common = resolving.resolve(configs, flags)[1]
     layout = "demo" if common.data == SYNTHETIC else detect_layout(Path(str(common.data))).recipe
     if own["trials"] and layout != "regdb":
         raise UserError("--trials is for RegDB, the only dataset that trains once for each trial")
@@ -62,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         Job(
             row,
             out / row.name / (f"trial_{trial}-seed_{seed}" if layout == "regdb" else f"seed_{seed}"),
-            recipes.resolve(configs, flags | row.changes() | {"trial": trial, "seed": seed})[1],
+            resolving.resolve(configs, flags | row.changes() | {"trial": trial, "seed": seed})[1],
             stamps[trial],
         )
         for row in TABLES.get(own["table"], [RECIPE_AS_GIVEN])

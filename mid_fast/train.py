@@ -8,10 +8,12 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
-from mid_fast import cli, recipes
-from mid_fast.config import refuse_other_settings
-from mid_fast.errors import UserError, out_of_memory
-from mid_fast.training.run_folder import CONFIG_FILE, claim, new_folder
+from mid_fast.runtime import cli
+from mid_fast.runtime.errors import UserError, out_of_memory
+from mid_fast.runtime.run_folder import CONFIG_FILE, claim, new_folder
+from mid_fast.settings import recipes
+from mid_fast.settings.config import refuse_other_settings
+from mid_fast.training import resolving
 
 log = logging.getLogger("mid_fast")
 
@@ -43,29 +45,29 @@ def main(argv: Sequence[str] | None = None) -> None:
             configs = configs or [str(folder / CONFIG_FILE)]
         if not before and not configs and not flags:
             raise UserError(f"there is no run to resume in {folder}")
-    resolved = recipes.resolve(configs, flags, before)
+    resolved = resolving.resolve(configs, flags, before)
     if folder and before:
         refuse_other_settings(folder, before, resolved.config)
     _train(resolved, folder, resume)
 
 
-def _train(resolved: recipes.Resolved, out: Path | None, resume: bool) -> None:
+def _train(resolved: resolving.Resolved, out: Path | None, resume: bool) -> None:
     name, config, origin = resolved
     with ExitStack() as held:
         if out and os.environ.get("RANK", "0") == "0":
             held.callback(claim(out, resume).release)
         log.info("%s; learning rate %g.", origin, config.lr)
 
-        from mid_fast import hardware, ranks
         from mid_fast.reporting.table import before_and_after, score_table
+        from mid_fast.runtime import hardware, processes
         from mid_fast.training.footprint import advice
         from mid_fast.training.loop import Run
 
         device = hardware.pick_device(config.device)
         hardware.keep_freed_memory()
-        held.enter_context(ranks.joined(device))
-        folder = ranks.on_first(lambda: out or new_folder(name))
-        if not out and ranks.rank() == 0:
+        held.enter_context(processes.joined(device))
+        folder = processes.on_first(lambda: out or new_folder(name))
+        if not out and processes.number() == 0:
             held.callback(claim(folder, resume).release)
 
         try:
@@ -77,7 +79,7 @@ def _train(resolved: recipes.Resolved, out: Path | None, resume: bool) -> None:
                 device.type == "cuda" and config.store != "disk"
             )
             raise UserError(f"{what}. {advice(config)}{images}") from None
-        if ranks.rank() == 0:
+        if processes.number() == 0:
             lines = [score_table(metrics), *before_and_after(metrics)] if metrics else []
             print(*lines, f"The run is in {folder}", sep="\n")
 

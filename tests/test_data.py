@@ -16,7 +16,7 @@ from mid_fast.data.listing import read_ids, read_list
 from mid_fast.data.sampler import Sampler
 from mid_fast.data.splits import split_for_training
 from mid_fast.data.store import ImageStore
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 from tests.helpers import tiny_config
 from tests.trees import touch_all, write_image, write_regdb
 

@@ -8,7 +8,7 @@ import torch
 from mid_fast import ops
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
-from mid_fast.training.step import Objective
+from mid_fast.training.objective import Objective
 from tests.helpers import tiny_config
 from tests.transcription import step_losses
 

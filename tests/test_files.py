@@ -8,8 +8,8 @@ import stat
 import pytest
 
 from mid_fast import evaluate, search
-from mid_fast.errors import UserError
-from mid_fast.files import remove_partial, replacing, write_text
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import remove_partial, replacing, write_text
 from tests.helpers import python, read_json, train
 
 
@@ -56,7 +56,7 @@ def test_saving_through_a_link_keeps_the_link(tmp_path):
 
 KILLED_IN_MID_SAVE = """
 import os, signal, sys, pathlib
-from mid_fast.files import replacing
+from mid_fast.runtime.files import replacing
 
 with replacing(pathlib.Path(sys.argv[1])) as scratch:
     scratch.with_name(".tmpAbC123").write_text("as safetensors does")

@@ -12,7 +12,7 @@ from PIL import Image
 from mid_fast import Encoder, Gallery, index, search
 from mid_fast.data.appearance import colourfulness, modality_of
 from mid_fast.data.boxes import read_boxes
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 from tests.footage import FRAMES, TRACKS, look, mot_rows, picture, write_footage
 
 

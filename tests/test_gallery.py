@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from mid_fast import Encoder, Gallery, search
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 from tests.helpers import python
 from tests.trees import write_image
 

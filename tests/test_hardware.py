@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mid_fast import hardware
-from mid_fast.errors import UserError
+from mid_fast.runtime import hardware
+from mid_fast.runtime.errors import UserError
 from tests.helpers import python
 
 SWITCHES = """

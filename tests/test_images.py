@@ -13,7 +13,7 @@ from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from mid_fast import Encoder
 from mid_fast.data.images import decode, load_many, load_pixels
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 from tests.helpers import ROOT
 
 SIZE = 128, 64

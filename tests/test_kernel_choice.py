@@ -10,12 +10,12 @@ from functools import partial
 import pytest
 import torch
 
-from mid_fast.errors import UserError
 from mid_fast.ops import native
 from mid_fast.ops.choice import cache, dispatch
 from mid_fast.ops.choice.bounds import close
 from mid_fast.ops.choice.tuner import Contest, Tuner
 from mid_fast.ops.common import exact_float32
+from mid_fast.runtime.errors import UserError
 from tests.helpers import ROOT, python, without_interpreter
 
 pytest.importorskip("triton")

@@ -8,8 +8,8 @@ from PIL import Image
 from mid_fast import evaluate
 from mid_fast import train as command
 from mid_fast.data.images import DECODING_VERSION, load_pixels
-from mid_fast.errors import UserError
 from mid_fast.model.saved import SavedModel
+from mid_fast.runtime.errors import UserError
 from tests.helpers import ROOT, read_json, train
 from tests.trees import write_folders, write_regdb
 

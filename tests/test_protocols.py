@@ -9,8 +9,8 @@ import pytest
 
 from mid_fast import evaluate
 from mid_fast.data.layouts import open_dataset
-from mid_fast.errors import UserError
 from mid_fast.ops import rank_metrics
+from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import scores as scoring
 from mid_fast.scoring.protocols import protocol_for
 from tests.helpers import ROOT, read_json, train

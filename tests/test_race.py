@@ -10,7 +10,7 @@ from benchmarks.workload import noise_stepper
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
-from mid_fast.runtime import graphs as runtime_graphs
+from mid_fast.training import graphs as cuda_graphs
 from mid_fast.training.agreement import Trial
 from mid_fast.training.race import Race
 from mid_fast.training.routes import Route
@@ -85,7 +85,7 @@ def graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph", capturing)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     yield made
-    runtime_graphs._stream.cache_clear()
+    cuda_graphs._stream.cache_clear()
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

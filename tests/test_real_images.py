@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from mid_fast.config import Config
 from mid_fast.data.feed import Feed
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
 from mid_fast.training.start import load_data, new_objective
 from mid_fast.training.stepper import Stepper

@@ -16,11 +16,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from mid_fast import cli, tensorfile
 from mid_fast import train as command
-from mid_fast.errors import UserError
 from mid_fast.model.saved import SavedModel
-from mid_fast.training.run_folder import claim
+from mid_fast.runtime import cli, tensorfile
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.run_folder import claim
 from tests.helpers import TINY, flags, python, read_json, same_bits, train
 from tests.trees import write_folders, write_image
 
@@ -225,7 +225,8 @@ def test_damaged_and_newer_models_are_refused(run, tmp_path, monkeypatch):
 SAVES_EACH_RANK = """
 import os, sys
 from safetensors.torch import save_file
-from mid_fast import cli, train
+from mid_fast.runtime import cli
+from mid_fast import train
 from mid_fast.training.loop import Run
 
 def finish(run, finish=Run.finish):

@@ -18,10 +18,10 @@ from PIL import Image
 
 from benchmarks.dense_rerank import dense_distances
 from mid_fast import Encoder, export, search
-from mid_fast.errors import UserError
-from mid_fast.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
+from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import rerank
 from mid_fast.serving import nearest, onnx_export
+from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 from tests.footage import write_footage
 from tests.helpers import ROOT, TINY, train
 from tests.trees import write_folders, write_image

@@ -5,17 +5,19 @@ import pytest
 import torch
 
 from benchmarks.workload import noise_stepper
-from mid_fast import recipes, sweep, train
-from mid_fast.config import Config
-from mid_fast.errors import UserError
+from mid_fast import sweep, train
 from mid_fast.experiments.tables import TABLES
-from mid_fast.training.departures import departures
+from mid_fast.runtime.errors import UserError
+from mid_fast.settings import recipes
+from mid_fast.settings.config import Config
+from mid_fast.settings.departures import departures
+from mid_fast.training import resolving
 from tests.helpers import ROOT, TINY, flags, python, read_json, tiny_config
 from tests.trees import touch_all, write_image, write_regdb
 
 
 def resolved(*configs, **settings):
-    return recipes.resolve([str(config) for config in configs], settings)[1]
+    return resolving.resolve([str(config) for config in configs], settings)[1]
 
 
 def test_a_benchmark_gets_its_own_recipe_under_any_override(tmp_path):
@@ -29,7 +31,10 @@ def test_a_benchmark_gets_its_own_recipe_under_any_override(tmp_path):
 
 
 def test_the_last_recipe_replaces_an_earlier_one(people):
-    assert recipes.resolve(["small", "sysu"], {"data": str(people)})[:2] == ("sysu", resolved("sysu", data=str(people)))
+    assert resolving.resolve(["small", "sysu"], {"data": str(people)})[:2] == (
+        "sysu",
+        resolved("sysu", data=str(people)),
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,7 +49,7 @@ def test_the_last_recipe_replaces_an_earlier_one(people):
 def test_your_own_folders_get_the_plus_recipe_for_their_size_and_the_machine(
     identities, images, device, recipe, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mid_fast.hardware.pick_device", lambda name: torch.device(device))
+    monkeypatch.setattr("mid_fast.runtime.hardware.pick_device", lambda name: torch.device(device))
     touch_all(
         tmp_path, (f"train/{p}/{m}/{i}.png" for p in range(identities) for m in ("rgb", "ir") for i in range(images))
     )

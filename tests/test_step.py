@@ -9,9 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.workload import noise_stepper
 from mid_fast import ops
-from mid_fast.config import Config
-from mid_fast.errors import UserError
-from mid_fast.modality import ALL, MIXED
 from mid_fast.model.agent import Agent
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
@@ -19,6 +16,9 @@ from mid_fast.model.network import Network
 from mid_fast.model.pretrained import load_pretrained, torchvision_names
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.ops.common import exact_float32
+from mid_fast.runtime.errors import UserError
+from mid_fast.settings.config import Config
+from mid_fast.settings.modality import ALL, MIXED
 from mid_fast.training.optimisers import rate_factor
 from mid_fast.training.routes import Route, library_route
 from tests.helpers import relative_error, tiny_config

@@ -8,16 +8,18 @@ LEVELS = [
     {"experiments"},
     {"training"},
     {"reporting"},
-    {"serving", "recipes"},
+    {"serving"},
     {"scoring"},
     {"model", "data"},
     {"ops"},
     {"kernels", "_native"},
+    {"settings"},
+    {"runtime"},
 ]
 
 
 def level(name):
-    return next((index for index, names in enumerate(LEVELS) if name in names), len(LEVELS))
+    return next(index for index, names in enumerate(LEVELS) if name in names)
 
 
 def test_imports_run_one_way():
@@ -26,7 +28,7 @@ def test_imports_run_one_way():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("mid_fast"):
                 for target in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert target == home or level(target) > level(home) or level(target) == len(LEVELS), path
+                    assert target == home or level(target) > level(home), path
 
 
 def test_the_example_of_using_the_layer_runs():

@@ -11,11 +11,11 @@ import torch
 from mid_fast import Encoder, Gallery, adapt, evaluate, search
 from mid_fast.data.images import load_many
 from mid_fast.data.layouts import Sample
-from mid_fast.errors import UserError
-from mid_fast.modality import MODALITIES
 from mid_fast.model.saved import SavedModel
+from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.calibration import TooLittleData, calibrate
 from mid_fast.serving.gallery import Query, Search
+from mid_fast.settings.modality import MODALITIES
 from tests.helpers import read_json, train
 from tests.trees import write_folders
 

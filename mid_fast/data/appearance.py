@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from mid_fast.data.layouts import FOLDER_NAMES, INFRARED, VISIBLE
-from mid_fast.errors import UserError, some
+from mid_fast.runtime.errors import UserError, some
 
 log = logging.getLogger(__name__)
 

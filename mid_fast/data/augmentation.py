@@ -5,7 +5,7 @@ Every colour change is an affine map of RGB, so they compose into one matrix and
 
 import numpy as np
 
-from mid_fast.config import Config
+from mid_fast.settings.config import Config
 
 _LUMA = 0.299, 0.587, 0.114
 _ERASED_AREA, _ERASED_ASPECT = (0.02, 0.4), 0.3

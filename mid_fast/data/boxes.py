@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mid_fast.errors import UserError
-from mid_fast.files import read_text
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Each step's images and random numbers, delivered into the same device tensors without waiting for the device.
 
-A step's draws depend on the seed, the rank and the step's number alone. So there is no random state to save, and a
+A step's draws depend on the seed, the process and the step's number alone. So there is no random state to save, and a
 replayed CUDA graph sees new numbers each time.
 """
 
@@ -11,20 +11,21 @@ import torch
 from torch import Tensor
 
 from mid_fast import ops
-from mid_fast.config import Config
 from mid_fast.data.augmentation import draw_colour, draw_geometry
 from mid_fast.data.layouts import Sample
 from mid_fast.data.sampler import Sampler
 from mid_fast.data.store import ImageStore
-from mid_fast.modality import PIXEL_MEAN, PIXEL_STD
+from mid_fast.runtime import processes
+from mid_fast.settings.config import Config
+from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 
 _STORE_SHARE = 0.4  # of the GPU's free memory; the rest is for the step
 _UPLOAD_ROWS = 512
 
 
 class Feed:
-    def __init__(self, store: ImageStore, samples: list[Sample], config: Config, device: torch.device, rank: int = 0):
-        self.config, self.device, self.rank = config, device, rank
+    def __init__(self, store: ImageStore, samples: list[Sample], config: Config, device: torch.device) -> None:
+        self.config, self.device = config, device
         self.sampler = Sampler(samples, config.identities, config.instances)
         self._store, self._rows = store, store.rows(sample.path for sample in samples)
         self._norm = torch.tensor([PIXEL_MEAN, PIXEL_STD], device=device)
@@ -41,7 +42,7 @@ class Feed:
 
     def _draw(self, step: int) -> dict[str, np.ndarray]:
         config = self.config
-        rng = np.random.default_rng([config.seed, self.rank, step])
+        rng = np.random.default_rng([config.seed, processes.number(), step])
         indices, labels = self.sampler.draw(rng)
         count, shape = len(indices), (len(labels), config.regions)
         arrays = {"rows": indices, "labels": labels}

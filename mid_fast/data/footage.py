@@ -13,7 +13,7 @@ import numpy as np
 
 from mid_fast.data.images import read_picture
 from mid_fast.data.listing import images_below
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".ts", ".mts", ".mpg", ".wmv", ".flv", ".h264")
 _SLACK_SECONDS = 0.5  # a container's stated length is rough

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from mid_fast.data.stretching import stretched
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 T = TypeVar("T")

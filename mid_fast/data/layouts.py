@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from mid_fast.data.listing import entries, images_below, read_ids, read_list, report_passed_over
-from mid_fast.errors import UserError, some
-from mid_fast.modality import MODALITIES
+from mid_fast.runtime.errors import UserError, some
+from mid_fast.settings.modality import MODALITIES
 
 VISIBLE, INFRARED = MODALITIES
 FOLDER_NAMES = dict.fromkeys(("visible", "vis", "rgb", "colour", "color"), VISIBLE)

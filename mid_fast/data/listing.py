@@ -6,8 +6,8 @@ import posixpath
 import re
 from pathlib import Path
 
-from mid_fast.errors import UserError, some
-from mid_fast.files import read_text
+from mid_fast.runtime.errors import UserError, some
+from mid_fast.runtime.files import read_text
 
 log = logging.getLogger(__name__)
 

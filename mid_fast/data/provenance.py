@@ -9,7 +9,7 @@ import numpy as np
 
 from mid_fast.data.images import BLANK
 from mid_fast.data.layouts import Dataset, Folders, Sample
-from mid_fast.errors import UserError, some
+from mid_fast.runtime.errors import UserError, some
 
 Record = dict[str, Any]
 

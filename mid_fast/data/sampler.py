@@ -3,7 +3,7 @@
 import numpy as np
 
 from mid_fast.data.layouts import Sample
-from mid_fast.modality import MODALITIES
+from mid_fast.settings.modality import MODALITIES
 
 
 class Sampler:

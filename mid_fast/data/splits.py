@@ -3,10 +3,10 @@
 import logging
 from collections import defaultdict
 
-from mid_fast.config import Config
 from mid_fast.data.layouts import Counts, Dataset, Folders, Sample
-from mid_fast.errors import UserError, some
-from mid_fast.modality import MODALITIES
+from mid_fast.runtime.errors import UserError, some
+from mid_fast.settings.config import Config
+from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from mid_fast.data.images import DECODING_VERSION, all_or_error, decode_each, digest, resized
-from mid_fast.errors import UserError
-from mid_fast.files import cache_folder, remove_partial, replacing
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import cache_folder, remove_partial, replacing
 
 # Of the picture as it was decoded, and of the pixels here.
 _MARKS = np.dtype([("digest", "<u8"), ("checksum", "<u4")])

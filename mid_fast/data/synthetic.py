@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from mid_fast.modality import MODALITIES
+from mid_fast.settings.modality import MODALITIES
 
 _HEIGHT, _WIDTH = 128, 64
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from mid_fast import recipes
-from mid_fast.config import SYNTHETIC, Config, refuse_other_settings
 from mid_fast.data.layouts import open_dataset
-from mid_fast.errors import UserError
 from mid_fast.experiments.tables import Row
-from mid_fast.files import read_text, write_text
-from mid_fast.training.run_folder import CONFIG_FILE, METRICS_FILE
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import read_text, write_text
+from mid_fast.runtime.run_folder import CONFIG_FILE, METRICS_FILE
+from mid_fast.settings import recipes
+from mid_fast.settings.config import SYNTHETIC, Config, refuse_other_settings
 
 log = logging.getLogger(__name__)
 

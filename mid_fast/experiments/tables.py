@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from mid_fast.recipes import override_settings
+from mid_fast.settings.recipes import override_settings
 
 Figures = dict[str, dict[str, tuple[float, float]]]  # layout's recipe → setting → (rank-1, mAP)
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from mid_fast.config import Config
 from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.layers import ConvNorm
+from mid_fast.settings.config import Config
 
 
 class State(NamedTuple):

@@ -6,9 +6,9 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from mid_fast.config import Config
 from mid_fast.model.backends.base import Backend, Branch, Maps
 from mid_fast.model.layers import ConvNorm
+from mid_fast.settings.config import Config
 
 EARLY_STAGES = 3  # the stem, layer1 and layer2, whose output is the agent's state
 

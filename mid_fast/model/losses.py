@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast.config import Config
+from mid_fast.settings.config import Config
 
 _MODALITY_PAIRS = (0, 1), (0, 2), (1, 2)  # those of λ1, λ2 and λ3
 

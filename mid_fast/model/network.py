@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast.config import Config
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.backends.eager import Eager
+from mid_fast.settings.config import Config
 
 
 class PartHead(nn.Module):

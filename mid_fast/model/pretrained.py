@@ -8,10 +8,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from mid_fast.config import Config
-from mid_fast.errors import UserError
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.layers import ConvNorm
+from mid_fast.runtime.errors import UserError
+from mid_fast.settings.config import Config
 
 # Pinned, so that a change on the hub cannot change a run.
 _REVISIONS = {

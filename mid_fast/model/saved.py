@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mid_fast import tensorfile
-from mid_fast.config import Config, config_from_json
-from mid_fast.errors import UserError
 from mid_fast.model.network import Network
+from mid_fast.runtime import tensorfile
+from mid_fast.runtime.errors import UserError
+from mid_fast.settings.config import Config, config_from_json
 
 MODEL_FILE = "model.safetensors"
 _HEADER = "epoch", "trained_on", "calibration", "adapted_to"

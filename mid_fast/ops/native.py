@@ -9,8 +9,8 @@ import torch  # before the extension, so that both use one OpenMP
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from mid_fast.errors import UserError
 from mid_fast.ops.choice.dispatch import kernel_mode, library_only
+from mid_fast.runtime.errors import UserError
 
 try:
     from mid_fast._native import cuda_obstacle, mixup_reward, rank_metrics

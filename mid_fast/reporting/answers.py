@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.calibration import TooLittleData, kept_by_cosine, pair_name
 from mid_fast.serving.entries import Entry, Match, Time
 from mid_fast.serving.gallery import Gallery, Query

@@ -11,9 +11,9 @@ from PIL.PngImagePlugin import PngInfo
 
 from mid_fast.data.images import resized
 from mid_fast.data.listing import SHEET_MAKER, is_sheet
-from mid_fast.errors import UserError
-from mid_fast.files import replacing, write_text
 from mid_fast.reporting.answers import CAUTION, Answer, Ranking, printable, remarks, short_name, strip, when
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import replacing, write_text
 
 _HEIGHT, _WIDTH, _GAP, _LINE = 144, 72, 12, 16
 _CARD_WIDTH, _CARD_LINES, _COLUMNS = 3 * _WIDTH + 4, 5, 5

@@ -1,1 +1,1 @@
-"""What the package needs of the machine."""
+"""What every part needs of the machine: files, stored formats, hardware, processes and errors."""

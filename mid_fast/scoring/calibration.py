@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mid_fast.data.layouts import Sample
-from mid_fast.modality import MODALITIES
+from mid_fast.settings.modality import MODALITIES
 
 Calibration = dict[str, Any]  # by `pair_name`; plain JSON
 

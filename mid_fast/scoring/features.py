@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from mid_fast.data.listing import clean_path
-from mid_fast.errors import UserError, some
-from mid_fast.files import replacing
+from mid_fast.runtime.errors import UserError, some
+from mid_fast.runtime.files import replacing
 
 
 def save_features(path: Path, paths: list[str], features: np.ndarray) -> None:

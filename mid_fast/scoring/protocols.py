@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mid_fast.data.layouts import INFRARED, VISIBLE, Dataset, Llcm, RegDB, Sample, Sysu
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mid_fast.errors import UserError
 from mid_fast.ops import rank_metrics
 from mid_fast.ops.common import exact_float32
+from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.protocols import Protocol, Setting
 from mid_fast.scoring.rerank import reranked_blocks
 

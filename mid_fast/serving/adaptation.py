@@ -19,15 +19,15 @@ from mid_fast.data.appearance import check_stated, colourfulness, modality_of
 from mid_fast.data.images import decode_each, digest, resized
 from mid_fast.data.listing import images_below, is_sheet, report_passed_over
 from mid_fast.data.provenance import packed, unpacked
-from mid_fast.errors import UserError, some
-from mid_fast.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.layers import ConvNorm
 from mid_fast.model.network import Network
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
+from mid_fast.runtime.errors import UserError, some
 from mid_fast.serving.gallery import is_index
 from mid_fast.serving.index_file import IndexFile
+from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from mid_fast.data.images import ImageLike, load_many, several
-from mid_fast.errors import UserError
-from mid_fast.hardware import pick_device
-from mid_fast.modality import modality_index
 from mid_fast.model.backends.folded import FoldedNetwork
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.hardware import pick_device
 from mid_fast.scoring.calibration import Calibration
+from mid_fast.settings.modality import modality_index
 
 _PIXELS_IN_A_BATCH = {"cpu": 1 << 18, "cuda": 1 << 22}  # on a CPU, few enough for the maps to stay in the cache
 

@@ -8,32 +8,32 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from mid_fast import ranks
 from mid_fast.data.images import all_or_error, decode_each, digest, load_many
 from mid_fast.data.layouts import Dataset, RegDB, Sample, detect_layout, open_dataset
 from mid_fast.data.provenance import refuse_leak, unpacked
 from mid_fast.data.splits import announced
-from mid_fast.errors import UserError, some
-from mid_fast.modality import MODALITIES
 from mid_fast.model.saved import SavedModel
+from mid_fast.runtime import processes
+from mid_fast.runtime.errors import UserError, some
 from mid_fast.scoring import calibration
 from mid_fast.scoring.features import load_features, save_features
 from mid_fast.scoring.protocols import Protocol, protocol_for
 from mid_fast.scoring.scores import score
 from mid_fast.serving.encoder import Encoder
+from mid_fast.settings.modality import MODALITIES
 
 PixelSource = Callable[[list[str]], Iterable[np.ndarray]]
 
 
 def embed(encoder: Encoder, samples: list[Sample], pixels: PixelSource) -> np.ndarray:
-    """Embeds each sample once. Ranks take whole batches in turn, so that their number cannot change a bit."""
+    """Embeds each sample once. Processes take whole batches in turn, so that their number cannot change a bit."""
     features = np.empty((len(samples), encoder.dimensions), np.float32)
     for modality in MODALITIES:
         indices = np.flatnonzero([sample.modality == modality for sample in samples])
-        mine = indices[np.arange(len(indices)) // encoder.batch_size % ranks.count() == ranks.rank()]
+        mine = indices[np.arange(len(indices)) // encoder.batch_size % processes.count() == processes.number()]
         images = pixels([samples[index].path for index in mine])
-        bar = tqdm(images, f"Embedding {modality}", len(mine), leave=False, disable=ranks.rank() > 0 or None)
-        for rows, part in ranks.gather((mine, encoder.encode_pixels(bar, modality))):
+        bar = tqdm(images, f"Embedding {modality}", len(mine), leave=False, disable=processes.number() > 0 or None)
+        for rows, part in processes.gather((mine, encoder.encode_pixels(bar, modality))):
             features[rows] = part
     return features
 
@@ -111,5 +111,5 @@ def evaluate(
         scored = score_model(dataset, protocol, Encoder(source, str(device), flip=flip), pixels, rerank)
         scored.metrics["adapted_to"] = int(np.isin(digests, unpacked(source.adapted_to)).sum())
     if keep_features:
-        ranks.on_first(lambda: save_features(keep_features, paths, scored.features))
+        processes.on_first(lambda: save_features(keep_features, paths, scored.features))
     return scored

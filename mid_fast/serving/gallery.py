@@ -16,8 +16,7 @@ import torch.nn.functional as F
 from mid_fast.data.footage import VIDEO_SUFFIXES
 from mid_fast.data.images import ImageLike, several
 from mid_fast.data.listing import IMAGE_SUFFIXES
-from mid_fast.errors import UserError, some
-from mid_fast.modality import MODALITIES, modality_index
+from mid_fast.runtime.errors import UserError, some
 from mid_fast.scoring import calibration
 from mid_fast.serving import nearest
 from mid_fast.serving.encoder import Encoder
@@ -25,6 +24,7 @@ from mid_fast.serving.entries import Entry, Match, file_content
 from mid_fast.serving.index_file import IndexFile
 from mid_fast.serving.scanning import Change, scan_footage, scan_images, scan_tracks
 from mid_fast.serving.sources import Embedded, Labels, embed_people, embed_person
+from mid_fast.settings.modality import MODALITIES, modality_index
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from mid_fast import tensorfile
-from mid_fast.errors import UserError, some
-from mid_fast.files import exclusive, replacing
-from mid_fast.modality import MODALITIES
+from mid_fast.runtime import tensorfile
+from mid_fast.runtime.errors import UserError, some
+from mid_fast.runtime.files import exclusive, replacing
 from mid_fast.serving.entries import Entry, file_content
+from mid_fast.settings.modality import MODALITIES
 
 FORMAT_VERSION = 2
 _APPLICATION = int.from_bytes(b"MIDf")

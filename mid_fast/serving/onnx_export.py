@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 from mid_fast.data.images import load_pixels
-from mid_fast.errors import UserError
-from mid_fast.files import replacing
-from mid_fast.modality import MODALITIES
 from mid_fast.model.backends.folded import FoldedNetwork
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import replacing
 from mid_fast.serving.encoder import Encoder
+from mid_fast.settings.modality import MODALITIES
 
 LEAST_COSINE = 0.9999
 

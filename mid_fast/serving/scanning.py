@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mid_fast.data.images import DECODING_VERSION
 from mid_fast.data.listing import entries, images_below, is_sheet, report_passed_over
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.entries import Entry, stamp_of
 from mid_fast.serving.index_file import IndexFile, Stored

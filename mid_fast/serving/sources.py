@@ -18,7 +18,7 @@ from mid_fast.data.boxes import read_boxes, tracks_within
 from mid_fast.data.footage import frames, in_natural_order
 from mid_fast.data.images import DECODING_VERSION, ImageLike, decode_each, digest, resized
 from mid_fast.data.listing import images_below, is_sheet
-from mid_fast.errors import UserError, some
+from mid_fast.runtime.errors import UserError, some
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.entries import Entry, Time, content_key, spread, stamp_of
 

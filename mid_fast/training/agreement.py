@@ -17,8 +17,8 @@ from mid_fast.data.feed import Feed
 from mid_fast.kernels.bundles import uses_tf32
 from mid_fast.model.backbone import Block
 from mid_fast.ops.choice.dispatch import use_kernels
+from mid_fast.training.objective import STATISTICS, Objective
 from mid_fast.training.routes import Route
-from mid_fast.training.step import STATISTICS, Objective
 
 # A route may be this many times further from the reference than rounding takes it, plus a share of the value's size.
 _TIMES_ROUNDING, _OF_A_LOSS, _OF_A_GRADIENT = 2, 0.02, 0.25

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from mid_fast import tensorfile
-from mid_fast.config import config_from_json, refuse_other_settings
 from mid_fast.data.layouts import Sample
 from mid_fast.data.store import ImageStore
-from mid_fast.errors import UserError, some
+from mid_fast.runtime import tensorfile
+from mid_fast.runtime.errors import UserError, some
+from mid_fast.settings.config import config_from_json, refuse_other_settings
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 

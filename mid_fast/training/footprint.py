@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from mid_fast import hardware
-from mid_fast.config import Config
-from mid_fast.errors import UserError
 from mid_fast.model.backends.eager import Eager
-from mid_fast.training.step import Objective
+from mid_fast.runtime import hardware
+from mid_fast.runtime.errors import UserError
+from mid_fast.settings.config import Config
+from mid_fast.training.objective import Objective
 
 _SIZES = "identities", "instances", "height", "width", "channels", "embedding", "stripes", "agent_channels"
 _FUSED_SHARE = 0.4  # of the eager backend's saved maps, the least that the fused one keeps

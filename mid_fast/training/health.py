@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from mid_fast.config import Config
-from mid_fast.errors import UserError
-from mid_fast.training.step import STATISTICS
+from mid_fast.runtime.errors import UserError
+from mid_fast.settings.config import Config
+from mid_fast.training.objective import STATISTICS
 
 _LEAST_SPREAD = 1e-5  # of unit descriptors; healthy runs are above 0.1
 

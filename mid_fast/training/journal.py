@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from mid_fast import hardware, ranks
-from mid_fast.training.departures import departures
-from mid_fast.training.step import STATISTICS
+from mid_fast.runtime import hardware, processes
+from mid_fast.settings.departures import departures
+from mid_fast.training.objective import STATISTICS
 from mid_fast.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
@@ -23,14 +23,16 @@ class Journal:
     def __init__(self, run: Path, stepper: Stepper, step: int) -> None:
         self._run, self._stepper, self._first_step = run, stepper, step
         config = self._config = stepper.objective.config
-        self._images = config.identities * config.instances * stepper.objective.loss.modalities * ranks.count()
+        self._images = config.identities * config.instances * stepper.objective.loss.modalities * processes.count()
         where = f"{hardware.describe(stepper.device)}, {str(stepper.dtype).removeprefix('torch.')}"
-        log.info("Run %s on %s; %d rank(s), a global batch of %d images.", run, where, ranks.count(), self._images)
+        log.info(
+            "Run %s on %s; %d process(es), a global batch of %d images.", run, where, processes.count(), self._images
+        )
         log.info("%d epochs of %d steps, from step %d.", config.epochs, stepper.steps_per_epoch, step)
         log.info("Departures from the paper's text: %s.", "; ".join(departures(config)) or "none")
 
     def __enter__(self) -> Self:
-        steps, first = self._stepper.steps_per_epoch, ranks.rank() == 0
+        steps, first = self._stepper.steps_per_epoch, processes.number() == 0
         self._board = None
         if first and find_spec("tensorboard"):
             from torch.utils.tensorboard import SummaryWriter

@@ -12,32 +12,32 @@ from typing import Any
 
 import torch
 
-from mid_fast import ranks
-from mid_fast.config import Config
 from mid_fast.data.feed import Feed
 from mid_fast.data.images import DECODING_VERSION
 from mid_fast.data.provenance import refuse_leak, training_record
-from mid_fast.errors import UserError
-from mid_fast.files import write_json, write_text
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.choice.cache import fingerprint
 from mid_fast.ops.choice.dispatch import has_triton, use_kernels
 from mid_fast.ops.choice.tuner import Tuner
-from mid_fast.recipes import to_yaml
+from mid_fast.runtime import processes
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import write_json, write_text
+from mid_fast.runtime.run_folder import CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.evaluation import Scored, score_model
+from mid_fast.settings.config import Config
+from mid_fast.settings.recipes import to_yaml
 from mid_fast.training import checkpoint
 from mid_fast.training.footprint import refuse_too_large
 from mid_fast.training.health import Health
 from mid_fast.training.journal import Journal
-from mid_fast.training.run_folder import CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
 from mid_fast.training.start import initialise, load_data, new_objective
 from mid_fast.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
 
 _MOST_UNSAVED_SECONDS = 600
-_SAVE_NOW = 1  # below every signal that stops a run, so that the ranks can agree by taking the largest
+_SAVE_NOW = 1  # below every signal that stops a run, so that the processes can agree by taking the largest
 
 
 @contextmanager
@@ -63,7 +63,7 @@ class Run:
         data = self.data = load_data(config, folder)
         objective = new_objective(config, data.train)
         self.progress = checkpoint.Progress(
-            asdict(config), checkpoint.data_fingerprint(data.store, data.train), ranks.count(), [], DECODING_VERSION
+            asdict(config), checkpoint.data_fingerprint(data.store, data.train), processes.count(), [], DECODING_VERSION
         )
         tensors = None
         if (folder / checkpoint.CHECKPOINT_FILE).exists():
@@ -81,7 +81,7 @@ class Run:
 
         tuner, self._card = Tuner(config.kernels), fingerprint(device) if has_triton(device) else "none"
         tuner.choices = dict(self.progress.kernels.get(self._card, {}))
-        self.stepper = Stepper(objective, Feed(data.store, data.train, config, device, ranks.rank()), tuner)
+        self.stepper = Stepper(objective, Feed(data.store, data.train, config, device), tuner)
         if tensors:
             self.stepper.restore(tensors, self.progress.loss_scale)
         self.journal = Journal(folder, self.stepper, self.progress.step)
@@ -93,7 +93,7 @@ class Run:
 
     def finish(self) -> dict[str, Any] | None:
         """Trains to the last epoch, and returns the scores if there is anything to score."""
-        ranks.on_first(lambda: write_text(self.folder / CONFIG_FILE, to_yaml(self.config)))
+        processes.on_first(lambda: write_text(self.folder / CONFIG_FILE, to_yaml(self.config)))
         extended = self.progress.step < self._total_steps
         if (self.config.score_untrained or self.config.init) and self.data.protocol and not self.progress.step:
             self.progress.untrained = self.score().metrics["results"]
@@ -101,23 +101,23 @@ class Run:
             self._note_kernels()
             with self.journal:
                 stopped_by = self._train(caught)
-        ranks.on_first(self._write_results)
+        processes.on_first(self._write_results)
         if stopped_by:
             log.info("Saved at step %d. Continue with --resume --out %s", self.progress.step, self.folder)
             raise SystemExit(128 + stopped_by)
 
         metrics, features, calibration = self.score() if self.data.protocol else (None, None, None)
         if calibration:
-            ranks.on_first(lambda: replace(self.model(), calibration=calibration).save(self.folder))
+            processes.on_first(lambda: replace(self.model(), calibration=calibration).save(self.folder))
         if extended:  # only now, so that an extension that fails costs nothing
-            ranks.on_first(self._remove_old_scores)
+            processes.on_first(self._remove_old_scores)
         if metrics:
             metrics |= {"untrained": self.progress.untrained} if self.progress.untrained else {}
-            ranks.on_first(lambda: write_json(self.folder / METRICS_FILE, metrics))
+            processes.on_first(lambda: write_json(self.folder / METRICS_FILE, metrics))
         if self.config.report:
             from mid_fast.training.report import write_report
 
-            ranks.on_first(
+            processes.on_first(
                 lambda: write_report(self.folder, self.model(), self.data, self.progress.log, metrics, features)
             )
         return metrics
@@ -146,7 +146,7 @@ class Run:
             self.journal.step_done(self.health.loss)
 
             overdue = time.monotonic() - saved_at > _MOST_UNSAVED_SECONDS
-            request = ranks.largest(max(caught, default=_SAVE_NOW * overdue))
+            request = processes.largest(max(caught, default=_SAVE_NOW * overdue))
             epoch, into_epoch = divmod(progress.step, self.stepper.steps_per_epoch)
             if not into_epoch:
                 self._end_epoch(epoch)
@@ -178,9 +178,9 @@ class Run:
         if self.progress.step % self.stepper.steps_per_epoch:
             self._settle()
         self.progress.loss_scale = self.stepper.loss_scale()
-        ranks.on_first(lambda: checkpoint.save_checkpoint(self.folder, self.stepper.tensors(), self.progress))
+        processes.on_first(lambda: checkpoint.save_checkpoint(self.folder, self.stepper.tensors(), self.progress))
         if self.progress.step < self._total_steps:  # `finish` writes the last, also for a run resumed at its end
-            ranks.on_first(self._write_results)
+            processes.on_first(self._write_results)
 
     def _write_results(self) -> None:
         self.model().save(self.folder)

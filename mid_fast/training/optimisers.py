@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from mid_fast.config import Config
-from mid_fast.training.step import Objective
+from mid_fast.settings.config import Config
+from mid_fast.training.objective import Objective
 
 
 def rate_factor(config: Config, step: int, steps_per_epoch: int) -> float:
@@ -67,7 +67,7 @@ class Optimisers:
     def minimise(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
         if self._objective.agent and self.config.hold_actor:
-            # Adam's momentum would carry the actor on with no gradient. The gradient is the same on every rank.
+            # Adam's momentum would carry the actor on with no gradient. The gradient is the same in every process.
             gradient = self._objective.agent.actor.unit.affine.grad
             assert gradient is not None
             self._actor_rate.copy_(gradient.any() * self.config.actor_lr)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from mid_fast import ranks
-from mid_fast.config import NETWORK_SETTINGS
 from mid_fast.kernels.bundles import uses_tf32
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.cache import Choice
 from mid_fast.ops.choice.tuner import FAILED, LIBRARY
+from mid_fast.runtime import processes
+from mid_fast.settings.config import NETWORK_SETTINGS
 from mid_fast.training.agreement import Trial
 from mid_fast.training.routes import Route, library_route
 
@@ -29,10 +29,10 @@ class Race:
     seconds_a_step: Callable[[Route], float]
 
     def winner(self, route: Route) -> Route:
-        """`route` with its kernels chosen, or else the library's. The first rank decides for all."""
+        """`route` with its kernels chosen, or else the library's. The first process decides for all."""
         tuner = route.tuner
         if route.backend is Fused:
-            tuner.choices = ranks.on_first(lambda: self._choose(route))
+            tuner.choices = processes.on_first(lambda: self._choose(route))
         tuner.frozen = True
         return library_route() if tuner.choices.get(self._key) in (LIBRARY, FAILED) else route
 

@@ -14,17 +14,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mid_fast import ops
-from mid_fast.config import SYNTHETIC
 from mid_fast.data.layouts import Sample
-from mid_fast.files import write_text
-from mid_fast.modality import MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
 from mid_fast.model.agent import Agent
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.saved import SavedModel
 from mid_fast.reporting.sheet import picture_uri
 from mid_fast.reporting.table import conditions, score_rows
-from mid_fast.training.departures import departures
-from mid_fast.training.run_folder import REPORT_FILE
+from mid_fast.runtime.files import write_text
+from mid_fast.runtime.run_folder import REPORT_FILE
+from mid_fast.settings.config import SYNTHETIC
+from mid_fast.settings.departures import departures
+from mid_fast.settings.modality import MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
 from mid_fast.training.start import RunData
 
 _EXAMPLES, _MATCHES = 6, 10

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from mid_fast import ranks
-from mid_fast.config import NETWORK_SETTINGS, SYNTHETIC, Config
 from mid_fast.data.layouts import Dataset, Sample, open_dataset
 from mid_fast.data.splits import split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
-from mid_fast.errors import UserError
 from mid_fast.model.pretrained import load_pretrained
 from mid_fast.model.saved import SavedModel
+from mid_fast.runtime import processes
+from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.protocols import Protocol, protocol_for
-from mid_fast.training.step import Objective
+from mid_fast.settings.config import NETWORK_SETTINGS, SYNTHETIC, Config
+from mid_fast.training.objective import Objective
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def load_data(config: Config, run: Path) -> RunData:
     if config.data == SYNTHETIC:
         root = run / "figures"
         log.info("Training on synthetic figures (%s). Their scores say nothing about real images.", root)
-        ranks.on_first(lambda: write_figures(root))
+        processes.on_first(lambda: write_figures(root))
     dataset = open_dataset(root, config.trial)
     train, scored = split_for_training(dataset, config)
     protocol = protocol_for(dataset, scored, config.validation > 0) if scored else None

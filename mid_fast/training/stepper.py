@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mid_fast import ranks
 from mid_fast.data.feed import Feed
-from mid_fast.hardware import training_dtype
 from mid_fast.ops.choice.dispatch import use_kernels
 from mid_fast.ops.choice.tuner import Tuner
-from mid_fast.runtime.graphs import captured, on_capture_stream
+from mid_fast.runtime import processes
+from mid_fast.runtime.hardware import training_dtype
 from mid_fast.training.agreement import Trial
+from mid_fast.training.graphs import captured, on_capture_stream
+from mid_fast.training.objective import STATISTICS, Objective
 from mid_fast.training.optimisers import Optimisers, rate_factor
 from mid_fast.training.race import Race
 from mid_fast.training.routes import Route, default_route
-from mid_fast.training.step import STATISTICS, Objective
 
 _WARM_UP_STEPS = 2
 _DISTRIBUTED_WARM_UP_STEPS = 11  # DistributedDataParallel times its first ten steps, which a graph cannot hold
@@ -70,12 +70,12 @@ class Stepper:
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        """Chooses the kernels, joins the ranks and captures the graph. The training state is left as it was.
+        """Chooses the kernels, joins the processes and captures the graph. The training state is left as it was.
 
         The graph is released on the way out, however that is taken: NCCL hangs if one outlives its process group.
         """
         if self.device.type != "cuda":
-            self._join_ranks()
+            self._join_processes()
             yield
             return
         torch.backends.cudnn.benchmark = True
@@ -83,8 +83,8 @@ class Stepper:
         with on_capture_stream() if self.objective.config.graph else nullcontext():
             trial = Trial(self.objective, self.feed, self.dtype, self.optimisers.scaler.get_scale())
             self.route = Race(trial, self._seconds_a_step).winner(self.route)
-            self._join_ranks()
-            for _ in range(_DISTRIBUTED_WARM_UP_STEPS if ranks.count() > 1 else _WARM_UP_STEPS):
+            self._join_processes()
+            for _ in range(_DISTRIBUTED_WARM_UP_STEPS if processes.count() > 1 else _WARM_UP_STEPS):
                 self.compute(self.route)
         with self._repeatable(self.route) as self._replay:
             self.restore(*before)
@@ -110,15 +110,15 @@ class Stepper:
             self.totals.cpu()
             return (time.perf_counter() - started) / _TIMED_STEPS
 
-    def _join_ranks(self) -> None:
-        if ranks.count() > 1:
-            # Each rank's norms see its own batch; `share_statistics` aligns them when they are saved.
+    def _join_processes(self) -> None:
+        if processes.count() > 1:
+            # Each process's norms see its own batch; `share_statistics` aligns them when they are saved.
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11 has no other name
                 self._forward = DistributedDataParallel(self.objective, broadcast_buffers=False)
 
     def share_statistics(self) -> None:
-        """Gives every rank the first one's running statistics. The weights are equal already."""
-        if ranks.count() > 1:
+        """Gives every process the first one's running statistics. The weights are equal already."""
+        if processes.count() > 1:
             for tensor in (tensor for name, tensor in self.tensors().items() if ".running" in name):
                 torch.distributed.broadcast(tensor, 0)
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from mid_fast import ops
 from mid_fast.kernels.bundles import EPS
-from mid_fast.modality import PAIR
 from mid_fast.model.backends.base import Backend, Branch
 from mid_fast.model.layers import NORM_MOMENTUM, ConvNorm
+from mid_fast.settings.modality import PAIR
 
 
 class Eager(Backend[Tensor]):

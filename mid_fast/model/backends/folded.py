@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast.kernels.bundles import EPS
-from mid_fast.modality import PIXEL_MEAN, PIXEL_STD
 from mid_fast.model.backends.base import Backend
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.layers import ConvNorm
 from mid_fast.model.network import Network
 from mid_fast.ops import winograd
 from mid_fast.ops.gem import FLOOR, gem_forward
+from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 
 
 class FoldedConv(nn.Module):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from mid_fast.files import cache_folder, exclusive, read_text, write_json
+from mid_fast.runtime.files import cache_folder, exclusive, read_text, write_json
 
 Choice = int | str
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from mid_fast.errors import UserError
 from mid_fast.kernels.bundles import uses_tf32
 from mid_fast.ops.choice import cache
 from mid_fast.ops.choice.bounds import Comparison, Undecidable, first_fault
 from mid_fast.ops.choice.cache import Choice
 from mid_fast.ops.choice.timing import time_on_gpu
+from mid_fast.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 

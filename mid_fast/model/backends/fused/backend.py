@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from mid_fast.kernels.bundles import Bypass, Gate, Gated, Moments, Normed, Term, Window
-from mid_fast.modality import PAIR
 from mid_fast.model.backends.base import Backend, Branch
 from mid_fast.model.backends.fused.nodes import Join, Node
 from mid_fast.model.backends.fused.tape import Tape, attached
@@ -19,6 +18,7 @@ from mid_fast.ops.gram import gram_input_grad, gram_norm, gram_norm_grad, group_
 from mid_fast.ops.images import space_to_depth
 from mid_fast.ops.norm import gated, norm_act, norm_input_grad
 from mid_fast.ops.pool import norm_pool, norm_pool_grad
+from mid_fast.settings.modality import PAIR
 
 
 class Fused(Backend[Node]):

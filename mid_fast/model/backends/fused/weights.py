@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mid_fast.kernels.bundles import Window
-from mid_fast.modality import ALL
 from mid_fast.model.backends.fused.tape import Tape
 from mid_fast.model.layers import NORM_MOMENTUM, ConvNorm
+from mid_fast.settings.modality import ALL
 
 STEM_SIZE = 7
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mid_fast.errors import UserError
-from mid_fast.files import remove_partial
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import remove_partial
 
 CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE = "config.yaml", "log.jsonl", "metrics.json", "report.html"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 
 PRIVATE = 0o600  # for files that show people, or let them be found again
 

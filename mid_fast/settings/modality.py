@@ -1,6 +1,6 @@
 """The modalities, in the order of a batch's runs and of a layer's bases."""
 
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 
 MODALITIES = ("visible", "infrared")
 PAIR, MIXED, ALL = slice(0, 2), slice(2, 3), slice(0, 3)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 

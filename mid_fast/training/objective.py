@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast.config import Config
-from mid_fast.modality import ALL, MIXED, PAIR
 from mid_fast.model.agent import Agent
 from mid_fast.model.backends.base import Backend
 from mid_fast.model.losses import NetworkLoss
 from mid_fast.model.network import Network
+from mid_fast.settings.config import Config
+from mid_fast.settings.modality import ALL, MIXED, PAIR
 
 # What a step reports, followed by each region's mean ratio.
 STATISTICS = "identity_loss", "triplet_loss", "actor_loss", "critic_loss", "reward", "rewarded", "spread"

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mid_fast.errors import UserError
+from mid_fast.runtime.errors import UserError
 
 T = TypeVar("T")
 
 _host_group: Any = None  # gloo, so that agreeing on something never waits for a GPU
 
 
-def rank() -> int:
+def number() -> int:
+    """This process's, from 0: what torch calls its rank."""
     return dist.get_rank() if _host_group else 0
 
 
@@ -41,7 +42,7 @@ def joined(device: torch.device) -> Iterator[None]:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's `value`, on every rank."""
+    """Every process's `value`, in every process."""
     values = [value] * count()
     if _host_group:
         dist.all_gather_object(values, value, _host_group)
@@ -57,9 +58,9 @@ def largest(value: int) -> int:
 
 
 def on_first(action: Callable[[], T]) -> T:
-    """Runs `action` on rank 0 alone. Every rank gets its result, or its UserError."""
+    """Runs `action` in the first process alone. Every process gets its result, or its UserError."""
     outcome: Any = None
-    if rank() == 0:
+    if number() == 0:
         try:
             outcome = action()
         except UserError as error:

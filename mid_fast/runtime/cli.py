@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from mid_fast.errors import UserError, out_of_memory
+from mid_fast.runtime.errors import UserError, out_of_memory
 
 
 def _log_to_stderr() -> None:

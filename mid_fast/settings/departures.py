@@ -1,6 +1,6 @@
 """Where a run's settings depart from the paper's text."""
 
-from mid_fast.config import Config
+from mid_fast.settings.config import Config
 
 
 def departures(config: Config) -> list[str]:

@@ -8,8 +8,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mid_fast.errors import UserError
-from mid_fast.files import replacing
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import replacing
 
 FORMAT_VERSIONS = {"model": 2, "checkpoint": 2, "index": 1}
 # One metadata key: safetensors writes several in a random order, and equal runs should give equal bytes.

@@ -1,0 +1,95 @@
+"""Recipes, overrides and YAML files of settings."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+
+from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import read_text
+from mid_fast.settings.config import Config
+
+_RECIPES = Path(str(files("mid_fast.configs")))
+_OVERRIDES = _RECIPES / "overrides"
+_SETTINGS = {field.name for field in fields(Config)}
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
+
+
+def override_names() -> list[str]:
+    return sorted(path.stem for path in _OVERRIDES.glob("*.yaml"))
+
+
+def add_settings(parser: ArgumentParser) -> ArgumentParser:
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser.add_class_arguments(Config)
+    return parser
+
+
+def recipe_and_overrides(configs: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+    """The name of the last whole recipe among `configs` and their bases, and what all the others set."""
+    layers = [layer for name in configs for layer in _layers(name, Path(), ())]
+    whole = [path.stem for path, _ in layers if path.parent == _RECIPES]
+    return whole[-1] if whole else None, _merged([layer for layer in layers if layer[0].parent != _RECIPES])
+
+
+def is_complete(settings: dict[str, Any]) -> bool:
+    """Whether these are all the settings, as a run's config.yaml has them."""
+    return settings.keys() >= _SETTINGS
+
+
+def override_settings(names: Sequence[str]) -> dict[str, Any]:
+    """What those recipes, overrides or files set, each laid over the one before."""
+    return _merged([layer for name in names for layer in _layers(name, Path(), ())])
+
+
+def saved_config(path: Path) -> Config | None:
+    """The settings that a run wrote at `path`. None for no file, or for one of the user's, which leaves some out."""
+    settings = _file(path) if path.exists() else {}
+    return Config(**settings) if settings.keys() <= _SETTINGS and is_complete(settings) else None
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(asdict(config), sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def _merged(layers: list[tuple[Path, dict[str, Any]]]) -> dict[str, Any]:
+    return {name: value for _, settings in layers for name, value in settings.items()}
+
+
+def _layers(name: str, beside: Path, chain: tuple[Path, ...]) -> list[tuple[Path, dict[str, Any]]]:
+    """The settings of `name`, after those of whatever its `base` names. A recipe comes as one layer."""
+    places = _RECIPES / f"{name}.yaml", _OVERRIDES / f"{name}.yaml", beside / Path(name).expanduser()
+    path = next((place for place in places if place.is_file()), None)
+    if path is None:
+        known = f"recipes: {', '.join(recipe_names())}; overrides: {', '.join(override_names())}"
+        raise UserError(f"config {name!r} is neither a file nor a known name ({known})")
+    if path.resolve() in chain:
+        raise UserError(f"{path} is its own base")
+    settings = _file(path)
+    bases = settings.pop("base", None) or []
+    bases = [bases] if isinstance(bases, str) else bases
+    layers = [*(x for base in bases for x in _layers(base, path.parent, (*chain, path.resolve()))), (path, settings)]
+    return [(path, _merged(layers))] if path.parent == _RECIPES else layers
+
+
+def _file(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    parser = add_settings(ArgumentParser(exit_on_error=False))
+    parser.add_argument("--base", type=str | list[str])
+    try:
+        node = yaml.compose(text, yaml.SafeLoader)
+        if not isinstance(node, yaml.MappingNode):
+            raise UserError(f"{path} must hold lines of `setting: value`")
+        names = [key.value for key, _ in node.value]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"{path} sets {twice[0]} twice")
+        return parser.parse_string(text, defaults=False).as_dict()
+    except (ArgumentError, yaml.YAMLError) as error:
+        raise UserError(f"{path}: {' '.join(str(error).split('Source:')[0].split())}") from None
