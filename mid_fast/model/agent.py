@@ -9,7 +9,7 @@ from torch.func import functional_call
 
 from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.layers import ConvNorm
-from mid_fast.settings.config import Config
+from mid_fast.settings.groups import MixupSettings
 
 
 class State(NamedTuple):
@@ -37,7 +37,7 @@ def _critic_input(summary: Tensor, action: Tensor) -> Tensor:
 
 
 class Agent(nn.Module):
-    def __init__(self, map_channels: int, config: Config) -> None:
+    def __init__(self, map_channels: int, config: MixupSettings) -> None:
         super().__init__()
         self.config = config
         self.actor = Half(2 * map_channels, config.agent_channels, 0, config.regions)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mid_fast.model.backends.base import Backend, Branch, Maps
 from mid_fast.model.layers import ConvNorm
-from mid_fast.settings.config import Config
+from mid_fast.settings.groups import NetworkSettings
 
 EARLY_STAGES = 3  # the stem, layer1 and layer2, whose output is the agent's state
 
@@ -46,7 +46,7 @@ class Block(nn.Module):
 
 
 class Backbone(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: NetworkSettings) -> None:
         super().__init__()
 
         def unit(stage: int, bases: int) -> Callable[..., ConvNorm]:

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.backends.eager import Eager
-from mid_fast.settings.config import Config
+from mid_fast.settings.groups import NetworkSettings
 
 
 class PartHead(nn.Module):
     """Pools the stripes and the whole map, and gives each its own projection and batch norm."""
 
-    def __init__(self, channels: int, config: Config) -> None:
+    def __init__(self, channels: int, config: NetworkSettings) -> None:
         super().__init__()
         self.stripes, self.p = config.stripes, config.gem_p
         parts = config.stripes + 1
@@ -27,7 +27,7 @@ class PartHead(nn.Module):
 
 
 class Network(nn.Module):
-    def __init__(self, config: Config, classes: int) -> None:
+    def __init__(self, config: NetworkSettings, classes: int) -> None:
         super().__init__()
         self.backbone = Backbone(config)
         self.head = PartHead(self.backbone.channels, config)

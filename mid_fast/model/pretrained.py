@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.layers import ConvNorm
 from mid_fast.runtime.errors import UserError
-from mid_fast.settings.config import Config
+from mid_fast.settings.groups import NetworkSettings
 
 # Pinned, so that a change on the hub cannot change a run.
 _REVISIONS = {
@@ -20,7 +20,7 @@ _REVISIONS = {
 }
 
 
-def weights_file(config: Config) -> Path:
+def weights_file(config: NetworkSettings) -> Path:
     if config.weights != "imagenet":
         return Path(config.weights)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -38,7 +38,7 @@ def weights_file(config: Config) -> Path:
         ) from None
 
 
-def torchvision_names(backbone: Backbone, config: Config) -> Iterator[tuple[ConvNorm, str, str]]:
+def torchvision_names(backbone: Backbone, config: NetworkSettings) -> Iterator[tuple[ConvNorm, str, str]]:
     """Each unit, with torchvision's names for its convolution and its norm."""
     blocks: Any = iter(backbone.blocks)
     yield next(blocks).unit, "conv1", "bn1"
@@ -52,7 +52,7 @@ def torchvision_names(backbone: Backbone, config: Config) -> Iterator[tuple[Conv
 
 
 @torch.no_grad()
-def load_pretrained(backbone: Backbone, config: Config) -> None:
+def load_pretrained(backbone: Backbone, config: NetworkSettings) -> None:
     path = weights_file(config)
     try:
         state = load_file(path)

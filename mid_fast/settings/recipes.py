@@ -12,6 +12,7 @@ from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import read_text
 from mid_fast.settings.config import Config
+from mid_fast.settings.groups import GROUPS
 
 _RECIPES = Path(str(files("mid_fast.configs")))
 _OVERRIDES = _RECIPES / "overrides"
@@ -27,8 +28,10 @@ def override_names() -> list[str]:
 
 
 def add_settings(parser: ArgumentParser) -> ArgumentParser:
+    """Gives `parser` a flag for each setting, under its group's heading."""
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser.add_class_arguments(Config)
+    for group in GROUPS:
+        parser.add_class_arguments(group)
     return parser
 
 
