@@ -16,6 +16,7 @@ def departures(config: Config) -> list[str]:
         "the reward has a margin": agent and config.reward_margin,
         "the actor is held or anchored": agent and (config.hold_actor or config.actor_anchor > 0),
         "there is colour or erasing augmentation": any(augmented),
+        "the optimiser is AdamW": config.optimiser == "adamw",
         "the schedule is a cosine": config.schedule == "cosine",
         "the weights are averaged": config.average > 0,
         f"the ResNet is cut to blocks {list(config.layer_blocks)}": config.blocks is not None,

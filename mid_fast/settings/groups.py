@@ -153,12 +153,14 @@ class OptimiserSettings:
     """Length of the run."""
     steps_per_epoch: int | None = setting(None, at_least(1))
     """null is the larger modality's image count over P·K, rounded down, plus 1."""
+    optimiser: Literal["sgd", "adamw"] = "sgd"
+    """The network's. Choosing `adamw` also takes the `lr` and `weight_decay` of that override, unless you give them."""
     lr: float = setting(0.02, POSITIVE)
-    """The SGD rate of the head."""
+    """The rate of the head, and of any extra loss's weights."""
     backbone_rate: float = setting(0.1, at_least(0))
     """The backbone's rate, as a multiple of `lr`."""
     momentum: float = setting(0.9, BELOW_ONE)
-    """Nesterov momentum."""
+    """SGD's Nesterov momentum, or AdamW's β1."""
     weight_decay: float = setting(5e-4, at_least(0))
     """Applied to the whole network but the bases."""
     warmup_epochs: float = setting(10.0, at_least(0))

@@ -1,15 +1,22 @@
-"""SGD for the network and Adam for the agent, with every rate and counter on the device."""
+"""SGD or AdamW for the network and Adam for the agent, with every rate and counter on the device.
+
+All are fused, because the others read a tensor rate back to the host, which a CUDA graph cannot hold. Their state
+exists from the start, so that it can be saved and restored in place.
+"""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from mid_fast.settings.config import Config
+from mid_fast.settings.groups import OptimiserSettings
 from mid_fast.training.objective import Objective
 
 
-def rate_factor(config: Config, step: int, steps_per_epoch: int) -> float:
+def rate_factor(config: OptimiserSettings, step: int, steps_per_epoch: int) -> float:
     """The schedule: the share of the full rate at `step`, counted from 0."""
     warmup = min((step + 1) / max(config.warmup_epochs * steps_per_epoch, 1), 1)
     if config.schedule == "cosine":
@@ -17,14 +24,41 @@ def rate_factor(config: Config, step: int, steps_per_epoch: int) -> float:
     return warmup * 0.1 ** sum(step // steps_per_epoch >= milestone for milestone in config.milestones)
 
 
+def _adam(groups: list[dict[str, Any]], **options: Any) -> Optimizer:
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    adam = torch.optim.Adam(groups, fused=True, capturable=parameters[0].is_cuda, **options)
+    # Adam warns that `capturable` slows a step outside a graph, as warm-up is. Fused, it is the same kernel.
+    adam._warned_capturable_if_run_uncaptured = True
+    for p in parameters:
+        step = p.new_zeros((), dtype=torch.float32)
+        adam.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+    return adam
+
+
+def network_optimiser(config: OptimiserSettings, groups: list[dict[str, Any]]) -> Optimizer:
+    """The kind that `config` names, for groups that each give their `params`, `lr` and `weight_decay`."""
+    if config.optimiser == "adamw":
+        return _adam(groups, betas=(config.momentum, 0.999), decoupled_weight_decay=True)
+    sgd = torch.optim.SGD(groups, momentum=config.momentum, nesterov=config.momentum > 0, fused=True)
+    sgd.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for group in groups for p in group["params"]})
+    return sgd
+
+
+def optimiser_tensors(optimiser: Optimizer, names: Mapping[Any, str]) -> dict[str, Tensor]:
+    """Its state, under the `names` of its parameters."""
+    return {
+        f"optimiser.{names[p]}.{key}": tensor for p, state in optimiser.state.items() for key, tensor in state.items()
+    }
+
+
 class Optimisers:
-    """Fused, because foreach SGD reads a tensor rate back to the host, which a CUDA graph cannot hold."""
+    """Steps the network and the agent."""
 
     def __init__(self, objective: Objective, device: torch.device, dtype: torch.dtype) -> None:
         config = self.config = objective.config
         self._objective = objective
         self.scaler = torch.amp.GradScaler(device.type, init_scale=1024, enabled=dtype == torch.float16)
-        self._head_rate, self._backbone_rate = torch.zeros((), device=device), torch.zeros((), device=device)
+        self.head_rate, self._backbone_rate = torch.zeros((), device=device), torch.zeros((), device=device)
 
         network = dict(objective.network.named_parameters())
         backbone = {name for name in network if name.startswith("backbone.")}
@@ -32,39 +66,25 @@ class Optimisers:
         groups = [
             {"params": [p for name, p in network.items() if name in names], "lr": rate, "weight_decay": decay}
             for names, rate, decay in (
-                (network.keys() - backbone, self._head_rate, config.weight_decay),
+                (network.keys() - backbone, self.head_rate, config.weight_decay),
                 (backbone - bases, self._backbone_rate, config.weight_decay),
                 (bases, self._backbone_rate, 0),
             )
             if names
         ]
-        sgd = torch.optim.SGD(groups, momentum=config.momentum, nesterov=config.momentum > 0, fused=True)
-        # The state exists from the start, so that it can be saved and restored in place.
-        sgd.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in network.values()})
-        self._optimisers: list[torch.optim.Optimizer] = [sgd]
-
+        self._optimisers = [network_optimiser(config, groups)]
         if agent := objective.agent:
             self._actor_rate = torch.tensor(config.actor_lr, device=device)
-            groups = [
-                {"params": list(agent.actor.parameters()), "lr": self._actor_rate},
-                {"params": list(agent.critic.parameters()), "lr": config.critic_lr},
-            ]
-            adam = torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
-            # Adam warns that `capturable` slows a step outside a graph, as warm-up is. Fused, it is the same kernel.
-            adam._warned_capturable_if_run_uncaptured = True
-            for p in agent.parameters():
-                adam.state[p] = {
-                    "step": p.new_zeros(()),
-                    "exp_avg": torch.zeros_like(p),
-                    "exp_avg_sq": torch.zeros_like(p),
-                }
-            self._optimisers.append(adam)
+            actor = {"params": list(agent.actor.parameters()), "lr": self._actor_rate}
+            self._optimisers.append(_adam([actor, {"params": list(agent.critic.parameters()), "lr": config.critic_lr}]))
 
     def set_rate(self, factor: float) -> None:
-        self._head_rate.fill_(self.config.lr * factor)
+        """Sets the network's rates to that share of their full values."""
+        self.head_rate.fill_(self.config.lr * factor)
         self._backbone_rate.fill_(self.config.lr * self.config.backbone_rate * factor)
 
     def minimise(self, loss: Tensor) -> None:
+        """The backward pass, and a step of each optimiser."""
         self.scaler.scale(loss).backward()
         if self._objective.agent and self.config.hold_actor:
             # Adam's momentum would carry the actor on with no gradient. The gradient is the same in every process.
@@ -77,10 +97,6 @@ class Optimisers:
         self._objective.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self._objective.named_parameters()}
-        return {
-            f"optimiser.{names[parameter]}.{key}": tensor
-            for optimiser in self._optimisers
-            for parameter, state in optimiser.state.items()
-            for key, tensor in state.items()
-        }
+        """All their state, by name."""
+        names = {parameter: name for name, parameter in self._objective.named_parameters()}
+        return {name: t for optimiser in self._optimisers for name, t in optimiser_tensors(optimiser, names).items()}

@@ -64,6 +64,8 @@ def resolve(configs: Sequence[str], flags: dict[str, Any], resumed: Config | Non
 
         parent = SavedModel.load(changes["init"]).config
         settings |= {key: getattr(parent, key) for key in (*NETWORK_SETTINGS, "height", "width", "pad")}
+    if changes.get("optimiser") == "adamw" != settings.get("optimiser") and not recipes.is_complete(changes):
+        settings |= recipes.override_settings(["adamw"])  # a rate that was chosen for SGD would wreck the weights
     settings |= changes
 
     if not settings.get("data"):
