@@ -20,7 +20,7 @@ from mid_fast.data.layouts import open_dataset
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
 from mid_fast.training import resolving
-from mid_fast.training.loop import Run
+from mid_fast.training.loop import Loop
 from mid_fast.training.report import write_report
 
 # Identities to train and to test on, images of each in each modality, gallery size, and settings.
@@ -95,13 +95,13 @@ def test_a_run_and_what_follows(size, tmp_path, note):
         row("first start: decoding", store, "Pillow in a loop, to a file", decode)
         row("second start: the store", store, "stat of each file", lambda: [path.stat() for path in files], 2)
         start = "from mid_fast.training.loop import *; from mid_fast.settings.config import *; "
-        start += f"Run({config!r}, Path({str(out)!r}), torch.device('cpu'))"
+        start += f"Loop({config!r}, Path({str(out)!r}), torch.device('cpu'))"
         row("second start: to the first step", command("-c", start), "import torch", torch_alone, 2)
 
-        run = Run(config, out, torch.device("cpu"))
+        run = Loop(config, out, torch.device("cpu"))
         run.stepper.step(0)
         steps = seconds(lambda: [run.stepper.step(number) for number in range(config.steps_per_epoch)])
-        row("an epoch, saved and scored", run.finish, "its steps alone", steps)
+        row("an epoch, saved and scored", run.train, "its steps alone", steps)
         row("saving", run.save, "torch.save + fsync", lambda: synced_save(run.stepper.tensors(), tmp_path / "t.pt"), 2)
         metrics, features, _ = run.score()
         report = out, run.model(), run.data, run.progress.log, metrics, features

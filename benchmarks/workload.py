@@ -31,7 +31,7 @@ def noise_feed(config, device, classes=395):
     return Feed(NoiseStore(config.size), samples, config, torch.device(device)), samples
 
 
-def noise_stepper(config, device="cpu", classes=395, route=None):
+def noise_stepper(config, device="cpu", classes=395, route=None, losses=None):
     """On a GPU, step inside `with stepper.prepared()`."""
     feed, samples = noise_feed(config, device, classes)
-    return Stepper(new_objective(config, samples), feed, Tuner(config.kernels), route)
+    return Stepper(new_objective(config, samples), feed, Tuner(config.kernels), route, losses)

@@ -6,22 +6,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mid_fast import ops
     from mid_fast.model.layers import MACDConv2d
+    from mid_fast.runtime.errors import UserError
     from mid_fast.serving.encoder import Encoder
     from mid_fast.serving.gallery import Gallery
+    from mid_fast.training.extra_losses import Batch
+    from mid_fast.training.trainer import Trainer
 
-__all__ = ["Encoder", "Gallery", "MACDConv2d", "ops"]
+__all__ = ["Batch", "Encoder", "Gallery", "MACDConv2d", "Trainer", "UserError", "ops"]
 
+_MODULES = ("ops",)
 _HOMES = {
-    "Gallery": "mid_fast.serving.gallery",
+    "Batch": "mid_fast.training.extra_losses",
     "Encoder": "mid_fast.serving.encoder",
+    "Gallery": "mid_fast.serving.gallery",
     "MACDConv2d": "mid_fast.model.layers",
+    "Trainer": "mid_fast.training.trainer",
+    "UserError": "mid_fast.runtime.errors",
 }
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `--help` and a mistyped setting answer without importing torch.
-    if name == "ops":
-        return import_module("mid_fast.ops")
+    if name in _MODULES:
+        return import_module(f"mid_fast.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'mid_fast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,7 +1,5 @@
 """Run a table of the paper, RegDB's trials or several seeds, and print the mean and spread of the scores."""
 
-import signal
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -71,7 +69,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         for trial in dict.fromkeys(trials)
         for seed in dict.fromkeys(own["seeds"] or [common.seed])
     ]
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     run_jobs(jobs, [gpu for given in own["gpus"] or [] for gpu in given.split(",")])
     summary = summarise(jobs, layout)
     write_json(out / (f"table_{own['table']}.json" if own["table"] else "summary.json"), summary)

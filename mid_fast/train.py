@@ -1,21 +1,13 @@
 """Train MID. With no arguments, trains a small demo on synthetic figures."""
 
-import logging
-import os
 from collections.abc import Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from typing import Any
 
 from jsonargparse import ArgumentParser
 
 from mid_fast.runtime import cli
-from mid_fast.runtime.errors import UserError, out_of_memory
-from mid_fast.runtime.run_folder import CONFIG_FILE, claim, new_folder
 from mid_fast.settings import recipes
-from mid_fast.settings.config import refuse_other_settings
-from mid_fast.training import resolving
-
-log = logging.getLogger("mid_fast")
+from mid_fast.training.trainer import Trainer
 
 
 def _parser() -> ArgumentParser:
@@ -32,56 +24,16 @@ def _parser() -> ArgumentParser:
     return recipes.add_settings(parser)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    flags = _parser().parse_args(argv, defaults=False).as_dict()
-    configs, out, resume = flags.pop("config", None) or [], flags.pop("out", None), flags.pop("resume", False)
-    folder = Path(out).expanduser() if out else None
-    before = None
-    if resume:
-        if folder is None:
-            raise UserError("--resume needs --out, the run to continue")
-        before = recipes.saved_config(folder / CONFIG_FILE)
-        if not before and (folder / CONFIG_FILE).exists():  # the user's own file, put there to start the run
-            configs = configs or [str(folder / CONFIG_FILE)]
-        if not before and not configs and not flags:
-            raise UserError(f"there is no run to resume in {folder}")
-    resolved = resolving.resolve(configs, flags, before)
-    if folder and before:
-        refuse_other_settings(folder, before, resolved.config)
-    _train(resolved, folder, resume)
-
-
-def _train(resolved: resolving.Resolved, out: Path | None, resume: bool) -> None:
-    name, config, origin = resolved
-    with ExitStack() as held:
-        if out and os.environ.get("RANK", "0") == "0":
-            held.callback(claim(out, resume).release)
-        log.info("%s; learning rate %g.", origin, config.lr)
-
+def main(argv: Sequence[str] | None = None) -> dict[str, Any] | None:
+    """Runs the command, and returns what `Trainer.fit` does."""
+    trainer = Trainer(**_parser().parse_args(argv, defaults=False).as_dict())
+    metrics = trainer.fit()
+    if cli.is_first_process():
         from mid_fast.reporting.table import before_and_after, score_table
-        from mid_fast.runtime import hardware, processes
-        from mid_fast.training.footprint import advice
-        from mid_fast.training.loop import Run
 
-        device = hardware.pick_device(config.device)
-        hardware.keep_freed_memory()
-        held.enter_context(processes.joined(device))
-        folder = processes.on_first(lambda: out or new_folder(name))
-        if not out and processes.number() == 0:
-            held.callback(claim(folder, resume).release)
-
-        try:
-            metrics = Run(config, folder, device).finish()
-        except (MemoryError, RuntimeError) as error:
-            if not (what := out_of_memory(error)):
-                raise
-            images = ", or keep the images off it with --store disk" * (
-                device.type == "cuda" and config.store != "disk"
-            )
-            raise UserError(f"{what}. {advice(config)}{images}") from None
-        if processes.number() == 0:
-            lines = [score_table(metrics), *before_and_after(metrics)] if metrics else []
-            print(*lines, f"The run is in {folder}", sep="\n")
+        lines = [score_table(metrics), *before_and_after(metrics)] if metrics else []
+        print(*lines, f"The run is in {trainer.out}", sep="\n")
+    return metrics
 
 
 if __name__ == "__main__":

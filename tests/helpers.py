@@ -90,3 +90,17 @@ def read_json(path):
 def same_bits(first, second):
     first, second = load_file(first), load_file(second)
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def log_of(run):
+    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+
+
+def torchrun(*args):
+    """Runs a script or a module as two processes."""
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    result = python(
+        *launcher, *args, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    return result

@@ -69,7 +69,9 @@ def by_the_equations(objective, batch):
 def on_backend(objective, batch, backend, dtype, device="cpu"):
     wide = torch.promote_types(dtype, torch.float32)
     objective = copy.deepcopy(objective).to(device, wide)
-    total, statistics = objective(batch[0].to(device, dtype), batch[1].to(device), batch[2].to(device, wide), backend)
+    total, statistics, *_ = objective(
+        batch[0].to(device, dtype), batch[1].to(device), batch[2].to(device, wide), backend
+    )
     total.backward()
     outcome = {"losses": statistics[: 4 if objective.agent else 2]}
     outcome |= {name: parameter.grad for name, parameter in objective.named_parameters()}

@@ -21,7 +21,7 @@ from mid_fast.model.saved import SavedModel
 from mid_fast.runtime import cli, tensorfile
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.run_folder import claim
-from tests.helpers import TINY, flags, python, read_json, same_bits, train
+from tests.helpers import TINY, flags, log_of, python, read_json, same_bits, torchrun, train
 from tests.trees import write_folders, write_image
 
 LONG = (
@@ -53,10 +53,6 @@ def start(data, out, *more, hash_seed=0):
 
 def wait_for_an_epoch(process):
     assert any(line.startswith("epoch") for line in process.stderr)
-
-
-def log_of(run):
-    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
 
 
 def assert_same_run(first, second):
@@ -179,7 +175,6 @@ def test_missing_weights_and_memory_say_what_to_do(people, tmp_path, monkeypatch
     def run_out(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(cli, "_log_to_stderr", lambda: None)
     with pytest.raises(SystemExit, match=r"GPU ran out.*--device cpu"):
         cli.run(run_out)
     monkeypatch.setattr("mid_fast.training.stepper.Stepper.step", run_out)
@@ -227,25 +222,19 @@ import os, sys
 from safetensors.torch import save_file
 from mid_fast.runtime import cli
 from mid_fast import train
-from mid_fast.training.loop import Run
+from mid_fast.training.loop import Loop
 
-def finish(run, finish=Run.finish):
-    metrics = finish(run)
-    save_file(run.stepper.model_tensors(), run.folder / f"rank{os.environ['RANK']}")
+def train_and_save(loop, callbacks, train=Loop.train):
+    metrics = train(loop, callbacks)
+    save_file(loop.stepper.model_tensors(), loop.folder / f"rank{os.environ['RANK']}")
     return metrics
 
-Run.finish = finish
+Loop.train = train_and_save
 cli.run(train.main)
 """
 
 
 def test_two_ranks_train_resume_and_evaluate(run, people, tmp_path):
-    def torchrun(*args):
-        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-        result = python(*launcher, *args, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=300)
-        assert result.returncode == 0, result.stderr
-        return result
-
     (script := tmp_path / "each_rank.py").write_text(SAVES_EACH_RANK)
     alone, resumed = tmp_path / "alone", tmp_path / "resumed"
     assert "a global batch of 36 images" in torchrun(script, *arguments(people, alone)).stderr

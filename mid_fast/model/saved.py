@@ -14,9 +14,9 @@ from torch import Tensor
 from mid_fast.model.network import Network
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.run_folder import MODEL_FILE
 from mid_fast.settings.config import Config, config_from_json
 
-MODEL_FILE = "model.safetensors"
 _HEADER = "epoch", "trained_on", "calibration", "adapted_to"
 
 

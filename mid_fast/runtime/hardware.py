@@ -7,6 +7,8 @@ import os
 import platform
 import re
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 _CARDS = Path("/proc/driver/nvidia/gpus")  # the driver lists them here, whatever torch makes of it
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _STATUS = Path("/proc/self/status")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from <malloc.h>
 _WHICH_TORCH = (
     "PyPI's torch needs a driver of version 580 or later, and a card newer than a V100. For an older driver or card: "
     "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
@@ -97,10 +100,24 @@ def peak_memory(device: torch.device) -> int:
     return 1024 * (int(own[1]) if own else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
+def _set_allocator(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option, value in options.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning each large tensor to the system, whose pages would all fault in again next step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in <malloc.h>
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+    _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
+
+
+@contextmanager
+def freed_memory_kept() -> Iterator[None]:
+    """`keep_freed_memory` for a while, in a process that is the user's."""
+    keep_freed_memory()
+    try:
+        yield
+    finally:  # glibc no longer adapts its thresholds, so they are set to where they would have settled
+        _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20})

@@ -1,4 +1,4 @@
-"""Claiming a run's folder. It imports no torch, so that a refusal is immediate."""
+"""A run's folder: the names of its files, and claiming it. It imports no torch, so that a refusal is immediate."""
 
 from itertools import count
 from pathlib import Path
@@ -9,6 +9,7 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import remove_partial
 
 CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE = "config.yaml", "log.jsonl", "metrics.json", "report.html"
+MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
 
 
 def new_folder(name: str) -> Path:
@@ -35,17 +36,17 @@ def claim(run: Path, resume: bool) -> FileLock:
         raise UserError(f"out: cannot use {run}: {error.strerror}") from None
 
     has = {path.name for path in run.iterdir()}
-    ours = has & {CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE, "model.safetensors", "checkpoint.safetensors"}
+    ours = has & {CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE, MODEL_FILE, CHECKPOINT_FILE}
     problem = None
     if ours and not resume:
         problem = f"{run} already holds a run. Add --resume to continue it, or choose another --out"
-    elif "checkpoint.safetensors" not in has and ours - {CONFIG_FILE}:
+    elif CHECKPOINT_FILE not in has and ours - {CONFIG_FILE}:
         problem = f"{run} has results but no checkpoint, so resuming would overwrite them. To build on it, use --init"
     if problem:
         lock.release()
         raise UserError(problem)
     remove_partial(run)
-    if "checkpoint.safetensors" in has:
+    if CHECKPOINT_FILE in has:
         for left in run.glob(".tmp??????"):  # safetensors' own scratch, which version 0.1 let it write here
             left.unlink()
     return lock

@@ -1,7 +1,9 @@
 """Recipes, overrides and YAML files of settings."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, fields
+from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from mid_fast.settings.groups import GROUPS
 _RECIPES = Path(str(files("mid_fast.configs")))
 _OVERRIDES = _RECIPES / "overrides"
 _SETTINGS = {field.name for field in fields(Config)}
+_ADDED_SINCE_RELEASE = {"optimiser"}  # a stored config.yaml may lack these, whose defaults are what it ran with
 
 
 def recipe_names() -> list[str]:
@@ -35,6 +38,29 @@ def add_settings(parser: ArgumentParser) -> ArgumentParser:
     return parser
 
 
+def typed(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Settings given from Python, checked and converted as flags are."""
+    if unknown := sorted(keywords.keys() - _SETTINGS):
+        nearest = get_close_matches(unknown[0], _SETTINGS, 1)
+        raise UserError(f"there is no setting {unknown[0]}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
+    plain = {name: _plain(value) for name, value in keywords.items()}
+    try:
+        return add_settings(ArgumentParser(exit_on_error=False)).parse_object(plain, defaults=False).as_dict()
+    except ArgumentError as error:
+        raise UserError(_one_line(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    """Paths as text, and NumPy's numbers as Python's."""
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist() if hasattr(value, "tolist") else value
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split("Source:")[0].split())
+
+
 def recipe_and_overrides(configs: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     """The name of the last whole recipe among `configs` and their bases, and what all the others set."""
     layers = [layer for name in configs for layer in _layers(name, Path(), ())]
@@ -44,7 +70,7 @@ def recipe_and_overrides(configs: Sequence[str]) -> tuple[str | None, dict[str, 
 
 def is_complete(settings: dict[str, Any]) -> bool:
     """Whether these are all the settings, as a run's config.yaml has them."""
-    return settings.keys() >= _SETTINGS
+    return settings.keys() >= _SETTINGS - _ADDED_SINCE_RELEASE
 
 
 def override_settings(names: Sequence[str]) -> dict[str, Any]:
@@ -95,4 +121,4 @@ def _file(path: Path) -> dict[str, Any]:
             raise UserError(f"{path} sets {twice[0]} twice")
         return parser.parse_string(text, defaults=False).as_dict()
     except (ArgumentError, yaml.YAMLError) as error:
-        raise UserError(f"{path}: {' '.join(str(error).split('Source:')[0].split())}") from None
+        raise UserError(f"{path}: {_one_line(error)}") from None

@@ -73,7 +73,7 @@ class Trial:
                     rounding = max(torch.finfo(self.dtype).eps, 2.0**-9 * uses_tf32(self.dtype))
                     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0)).to(images.device)
                     images.mul_(1 + rounding / 4 * noise)
-                loss, statistics = self.objective(images, *rest, backend)
+                loss, statistics, *_ = self.objective(images, *rest, backend)
                 (self.loss_scale * loss).backward()
             outcome: dict[str, Any] = dict(zip(STATISTICS[:4], statistics, strict=False))
             if pins and pins["summaries"]:

@@ -12,9 +12,8 @@ from mid_fast.data.layouts import Sample
 from mid_fast.data.store import ImageStore
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError, some
+from mid_fast.runtime.run_folder import CHECKPOINT_FILE
 from mid_fast.settings.config import config_from_json, refuse_other_settings
-
-CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
 @dataclass
@@ -23,7 +22,7 @@ class Progress:
 
     config: dict[str, Any]
     data: dict[str, list[int]]
-    ranks: int
+    processes: int
     trained_on: list[dict[str, Any]]
     decoding: int = 1  # the version of the decoder whose pixels `data` describes
     step: int = 0
@@ -32,14 +31,20 @@ class Progress:
     loss_scale: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)
     untrained: dict[str, Any] | None = None
+    extra_losses: list[str] = field(default_factory=list)  # their names
 
 
 def save_checkpoint(run: Path, tensors: dict[str, Tensor], progress: Progress) -> None:
+    """Replaces the run's checkpoint, whole or not at all."""
+    # Extra losses may share a weight, which safetensors refuses.
+    tensors = {name: tensor.clone() if name.startswith("losses.") else tensor for name, tensor in tensors.items()}
     tensorfile.save(run / CHECKPOINT_FILE, "checkpoint", tensors, {"progress": vars(progress)})
 
 
 def load_checkpoint(run: Path) -> tuple[dict[str, Tensor], Progress]:
     tensors, header = tensorfile.load(run / CHECKPOINT_FILE, "checkpoint")
+    if header["format_version"] < 3:
+        header["progress"]["processes"] = header["progress"].pop("ranks")
     return tensors, Progress(**header["progress"])
 
 
@@ -53,9 +58,14 @@ def data_fingerprint(store: ImageStore, train: list[Sample]) -> dict[str, list[i
 
 def refuse_other_run(run: Path, saved: Progress, now: Progress) -> None:
     refuse_other_settings(run, config_from_json(saved.config), config_from_json(now.config))
-    if saved.ranks != now.ranks:
+    if saved.processes != now.processes:
         raise UserError(
-            f"cannot resume {run} with {now.ranks} processes: it began with {saved.ranks}, which set its batch"
+            f"cannot resume {run} with {now.processes} processes: it began with {saved.processes}, which set its batch"
+        )
+    if saved.extra_losses != now.extra_losses:
+        raise UserError(
+            f"cannot resume {run} with the extra losses {now.extra_losses}: it began with {saved.extra_losses}. "
+            "Give mid_fast.Trainer the same losses, and resume=True"
         )
     # Another decoder may rightly give other pixels for the same files, and then only their counts can be compared.
     compared = slice(None if saved.decoding == now.decoding else 1)

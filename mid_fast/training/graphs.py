@@ -25,13 +25,20 @@ def on_capture_stream() -> Iterator[None]:
 
 
 @contextmanager
-def captured(work: Callable[[], object]) -> Iterator[Callable[[], None]]:
-    """Yields a replay of `work`, and then releases the graph. Hold one at a time, since they share a stream."""
-    graph = torch.cuda.CUDAGraph()
+def captured(*works: Callable[[], object]) -> Iterator[list[Callable[[], None]]]:
+    """Yields a replay of each of `works`, and then releases the graphs. They share memory, so replay them in order.
+
+    Hold one such set at a time, since all share a stream.
+    """
+    graphs = [torch.cuda.CUDAGraph() for _ in works]
+    stream, pool = _stream(torch.cuda.current_device()), None
     try:
-        # Thread-local, since NCCL's watchdog polls events from its own thread meanwhile.
-        with torch.cuda.graph(graph, stream=_stream(torch.cuda.current_device()), capture_error_mode="thread_local"):
-            work()
-        yield graph.replay
+        for graph, work in zip(graphs, works, strict=True):
+            # Thread-local, since NCCL's watchdog polls events from its own thread meanwhile.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                work()
+            pool = graph.pool()
+        yield [graph.replay for graph in graphs]
     finally:
-        graph.reset()
+        for graph in graphs:
+            graph.reset()

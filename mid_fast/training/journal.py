@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -9,17 +10,34 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from mid_fast.runtime import hardware, processes
+from mid_fast.runtime.errors import UserError
+from mid_fast.scoring.scores import METRICS
 from mid_fast.settings.departures import departures
 from mid_fast.training.objective import STATISTICS
 from mid_fast.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
 
+Callback = Callable[[dict[str, Any]], object]  # is given each epoch's line of the log
+
 _SECONDS_BETWEEN_LINES = 30  # where there is no terminal for a progress bar
 _SECONDS_TO_FIRST_LINE = 10
 
+_LOGGED = {
+    *("epoch", "steps", "step", "train_seconds", "images_per_second", "peak_gib", "validation_mAP", "loss", "ratios"),
+    *STATISTICS,
+}
+
+
+def refuse_loss_names(names: Iterable[object]) -> None:
+    """An extra loss is logged under its name, which must therefore be free."""
+    if bad := [name for name in names if not isinstance(name, str) or not name or name in _LOGGED]:
+        raise UserError(f"a loss cannot be named {bad[0]!r}: choose a text that the log does not use already")
+
 
 class Journal:
+    """Open it with `with` for as long as the run takes steps and is scored."""
+
     def __init__(self, run: Path, stepper: Stepper, step: int) -> None:
         self._run, self._stepper, self._first_step = run, stepper, step
         config = self._config = stepper.objective.config
@@ -50,9 +68,13 @@ class Journal:
             self._board.close()
 
     def step_done(self, loss: float) -> None:
+        """Moves the progress bar or, with no terminal, prints a line now and then."""
         self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
         self._bar.update(self._images)
         self._step += 1
+        if self._bar.n == self._bar.total:  # before the scoring prints anything
+            self._bar.close()
+            return
         (since, then), now = self._reported, time.monotonic()
         wait = (
             min(_SECONDS_BETWEEN_LINES, _SECONDS_TO_FIRST_LINE) if since == self._first_step else _SECONDS_BETWEEN_LINES
@@ -68,12 +90,12 @@ class Journal:
     def epoch_done(self, epoch: int, seconds: float, validation_map: float | None) -> dict[str, Any]:
         """Reports the stepper's totals, and returns the epoch's line of log.jsonl."""
         steps, epochs = self._stepper.steps_per_epoch, self._config.epochs
-        means = (self._stepper.totals / steps).tolist()
-        loss, speed, ratios = means[0] + means[1], steps * self._images / seconds, means[len(STATISTICS) :]
-        scalars = {"train_seconds": seconds, "images_per_second": speed, "loss": loss}
+        means = self._stepper.by_name(self._stepper.totals / steps)
+        loss, speed, ratios = means["loss"], steps * self._images / seconds, means.pop("ratios")
+        scalars = {"train_seconds": seconds, "images_per_second": speed, **means}
         scalars["peak_gib"] = hardware.peak_memory(self._stepper.device) / 2**30
-        scalars |= dict(zip(STATISTICS, means, strict=False))
         text = f"epoch {epoch}/{epochs}: loss {loss:.3f}, {speed:.0f} images/s, {scalars['peak_gib']:.1f} GiB at most"
+        text += "".join(f", {name} {means[name]:.3g}" for name in self._stepper.extra_losses.names)
         if validation_map is not None:
             scalars["validation_mAP"] = validation_map
             text += f", validation mAP {validation_map:.1f}"
@@ -87,3 +109,12 @@ class Journal:
             for name, value in (scalars | {f"ratio/region_{g}": ratio for g, ratio in enumerate(ratios, 1)}).items():
                 self._board.add_scalar(name, value, epoch)
         return {"epoch": epoch, "steps": steps, "step": epoch * steps, **scalars, "ratios": ratios}
+
+    def scored(self, metrics: dict[str, Any]) -> None:
+        """Gives TensorBoard the final scores, and those from before training as epoch 0's."""
+        if not self._board:
+            return
+        for epoch, results in (0, metrics.get("untrained", {})), (self._config.epochs, metrics["results"]):
+            for setting, result in results.items():
+                for name in METRICS:
+                    self._board.add_scalar(f"{setting}/{name}", result[name], epoch)

@@ -1,11 +1,11 @@
 """A training run, from its checked settings to its scores."""
 
+import copy
 import json
 import logging
-import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,17 @@ from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.runtime import processes
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import write_json, write_text
-from mid_fast.runtime.run_folder import CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
+from mid_fast.runtime.run_folder import CHECKPOINT_FILE, CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.evaluation import Scored, score_model
 from mid_fast.settings.config import Config
 from mid_fast.settings.recipes import to_yaml
 from mid_fast.training import checkpoint
+from mid_fast.training.extra_losses import Loss
 from mid_fast.training.footprint import refuse_too_large
 from mid_fast.training.health import Health
-from mid_fast.training.journal import Journal
+from mid_fast.training.interruptions import deliver, held_signals
+from mid_fast.training.journal import Callback, Journal, refuse_loss_names
 from mid_fast.training.start import initialise, load_data, new_objective
 from mid_fast.training.stepper import Stepper
 
@@ -40,22 +42,13 @@ _MOST_UNSAVED_SECONDS = 600
 _SAVE_NOW = 1  # below every signal that stops a run, so that the processes can agree by taking the largest
 
 
-@contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, so that the run can stop between two steps."""
-    caught: list[int] = []
-    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-class Run:
+class Loop:
     """The caller must have claimed `folder`. A checkpoint in it is resumed."""
 
-    def __init__(self, config: Config, folder: Path, device: torch.device) -> None:
+    def __init__(
+        self, config: Config, folder: Path, device: torch.device, losses: Mapping[str, Loss] | None = None
+    ) -> None:
+        refuse_loss_names(losses or {})
         self.config, self.folder, self.device = config, folder, device
         if config.kernels == "custom" and device.type == "cuda" and not has_triton(device):
             raise UserError("kernels custom needs Triton, which cannot run here; use --kernels auto")
@@ -65,8 +58,9 @@ class Run:
         self.progress = checkpoint.Progress(
             asdict(config), checkpoint.data_fingerprint(data.store, data.train), processes.count(), [], DECODING_VERSION
         )
+        self.progress.extra_losses = sorted(losses or {})
         tensors = None
-        if (folder / checkpoint.CHECKPOINT_FILE).exists():
+        if (folder / CHECKPOINT_FILE).exists():
             tensors, saved = checkpoint.load_checkpoint(folder)
             checkpoint.refuse_other_run(folder, saved, self.progress)
             self.progress = replace(saved, config=asdict(config), data=self.progress.data, decoding=DECODING_VERSION)
@@ -81,31 +75,36 @@ class Run:
 
         tuner, self._card = Tuner(config.kernels), fingerprint(device) if has_triton(device) else "none"
         tuner.choices = dict(self.progress.kernels.get(self._card, {}))
-        self.stepper = Stepper(objective, Feed(data.store, data.train, config, device), tuner)
+        self.stepper = Stepper(objective, Feed(data.store, data.train, config, device), tuner, losses=losses)
         if tensors:
             self.stepper.restore(tensors, self.progress.loss_scale)
         self.journal = Journal(folder, self.stepper, self.progress.step)
-        self.health = Health(config, self.stepper.totals, self.stepper.dtype, self.progress.step)
+        self.health = Health(self.stepper, self.progress.step)
 
     @property
     def _total_steps(self) -> int:
         return self.config.epochs * self.stepper.steps_per_epoch
 
-    def finish(self) -> dict[str, Any] | None:
+    def train(self, callbacks: Sequence[Callback] = ()) -> dict[str, Any] | None:
         """Trains to the last epoch, and returns the scores if there is anything to score."""
         processes.on_first(lambda: write_text(self.folder / CONFIG_FILE, to_yaml(self.config)))
         extended = self.progress.step < self._total_steps
         if (self.config.score_untrained or self.config.init) and self.data.protocol and not self.progress.step:
             self.progress.untrained = self.score().metrics["results"]
-        with self.stepper.prepared(), _caught_signals() as caught:
-            self._note_kernels()
-            with self.journal:
-                stopped_by = self._train(caught)
-        processes.on_first(self._write_results)
-        if stopped_by:
-            log.info("Saved at step %d. Continue with --resume --out %s", self.progress.step, self.folder)
-            raise SystemExit(128 + stopped_by)
+        with ExitStack() as held:
+            with self.stepper.prepared(), held_signals() as caught:
+                self._note_kernels()
+                held.enter_context(self.journal)
+                stopped_by = self._take_steps(caught, callbacks)
+            if stopped_by:
+                log.info("Saved at step %d. Continue with --resume --out %s", self.progress.step, self.folder)
+                deliver(stopped_by)
+            if not extended:  # it may have been killed between its last checkpoint and these
+                processes.on_first(self._write_results)
+            return self._conclude(extended)
 
+    def _conclude(self, extended: bool) -> dict[str, Any] | None:
+        """Scores the trained model, and writes what follows from the scores."""
         metrics, features, calibration = self.score() if self.data.protocol else (None, None, None)
         if calibration:
             processes.on_first(lambda: replace(self.model(), calibration=calibration).save(self.folder))
@@ -114,6 +113,7 @@ class Run:
         if metrics:
             metrics |= {"untrained": self.progress.untrained} if self.progress.untrained else {}
             processes.on_first(lambda: write_json(self.folder / METRICS_FILE, metrics))
+            self.journal.scored(metrics)
         if self.config.report:
             from mid_fast.training.report import write_report
 
@@ -135,7 +135,7 @@ class Run:
             if not rewritten:
                 (self.folder / name).unlink(missing_ok=True)
 
-    def _train(self, caught: list[int]) -> int:
+    def _take_steps(self, caught: list[int], callbacks: Sequence[Callback]) -> int:
         """Returns the signal that stopped it, or 0."""
         config, progress = self.config, self.progress
         saved_at = self._clock = time.monotonic()
@@ -153,9 +153,24 @@ class Run:
             if request or (not into_epoch and (epoch % config.save_every == 0 or epoch == config.epochs)):
                 self.save()
                 saved_at = self._clock = time.monotonic()
+            if callbacks and not into_epoch:
+                self._call_back(callbacks)
             if request > _SAVE_NOW:
                 return request
         return 0
+
+    def _call_back(self, callbacks: Sequence[Callback]) -> None:
+        """In the first process. An exception is how a callback stops a run early, so the run is saved first."""
+        error = None
+        try:
+            for callback in callbacks if processes.number() == 0 else ():
+                callback(copy.deepcopy(self.progress.log[-1]))
+        except Exception as raised:
+            error = raised
+        if processes.largest(int(error is not None)):
+            self.save()
+            raise error or InterruptedError("a callback in the first process stopped the run")
+        self._clock = time.monotonic()
 
     def _settle(self) -> None:
         """Waits for the device, checks the state and books the time spent on steps."""
@@ -175,23 +190,25 @@ class Run:
         self._clock = time.monotonic()
 
     def save(self) -> None:
+        """Writes the checkpoint, the model and the log as they now stand."""
         if self.progress.step % self.stepper.steps_per_epoch:
             self._settle()
         self.progress.loss_scale = self.stepper.loss_scale()
         processes.on_first(lambda: checkpoint.save_checkpoint(self.folder, self.stepper.tensors(), self.progress))
-        if self.progress.step < self._total_steps:  # `finish` writes the last, also for a run resumed at its end
-            processes.on_first(self._write_results)
+        processes.on_first(self._write_results)
 
     def _write_results(self) -> None:
         self.model().save(self.folder)
         write_text(self.folder / LOG_FILE, "".join(json.dumps(entry) + "\n" for entry in self.progress.log))
 
     def model(self) -> SavedModel:
+        """What a user would get if the run ended now."""
         epochs, steps = divmod(self.progress.step, self.stepper.steps_per_epoch)
         epoch = round(epochs + steps / self.stepper.steps_per_epoch, 3) if steps else epochs
         return SavedModel(self.config, self.stepper.model_tensors(), epoch, self.progress.trained_on)
 
     def score(self) -> Scored:
+        """The scores of `model`, on the validation or the test people."""
         data = self.data
         assert data.protocol
         encoder = Encoder(self.model(), str(self.device), flip=self.config.test_flip)

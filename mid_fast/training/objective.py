@@ -1,6 +1,6 @@
 """The MID objective for one batch, in the order of the paper's equations."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,15 @@ from mid_fast.settings.modality import ALL, MIXED, PAIR
 STATISTICS = "identity_loss", "triplet_loss", "actor_loss", "critic_loss", "reward", "rewarded", "spread"
 
 
+class Outcome(NamedTuple):
+    """What a forward pass gives."""
+
+    loss: Tensor  # the sum of the network's, the actor's and the critic's
+    statistics: Tensor
+    features: Tensor
+    logits: Tensor
+
+
 class Objective(nn.Module):
     """The network and the agent. No loss reaches another's weights, so one backward pass serves all three."""
 
@@ -27,25 +36,23 @@ class Objective(nn.Module):
         self.agent = Agent(self.network.backbone.state_channels, config) if config.mixup == "agent" else None
         self.loss = NetworkLoss(config)
 
-    def forward(self, images: Tensor, labels: Tensor, chance: Tensor, backend: Backend[Any]) -> tuple[Tensor, Tensor]:
-        """The sum of the losses, and the statistics.
-
-        `images` is b visible and then b infrared images. `chance`, (b, G), is the agent's noise, or else the ratios.
-        """
+    def forward(self, images: Tensor, labels: Tensor, chance: Tensor, backend: Backend[Any]) -> Outcome:
+        """`images` is b visible and then b infrared images. `chance`, (b, G), is the agent's noise or the ratios."""
         config, network, agent = self.config, self.network, self.agent
         maps = network.backbone.early(images, PAIR, backend)  # both the agent's state and the training pass
 
         policy = ratios = chance
         if agent:
             state = agent.state(maps, backend)
-            logits = agent.logits(state)  # Eq. 2
-            policy, ratios = logits.detach().sigmoid(), (logits.detach() + chance).sigmoid()
+            choice = agent.logits(state)  # Eq. 2
+            policy, ratios = choice.detach().sigmoid(), (choice.detach() + chance).sigmoid()
         if config.mixup != "none":
             mixed = backend.mix(images, ratios)  # Eq. 1
             maps = backend.concatenated(maps, network.backbone.early(mixed, MIXED, backend))
 
         features = network.features(maps, PAIR if config.mixup == "none" else ALL, backend)  # Eq. 5
-        identity_loss, triplet_loss = self.loss(features, network.logits(features), labels)  # Eq. 6 to 8
+        logits = network.logits(features)
+        identity_loss, triplet_loss = self.loss(features, logits, labels)  # Eq. 6 to 8
 
         descriptors = features.detach().flatten(1)
         actor_loss = critic_loss = reward = features.new_zeros(())
@@ -53,9 +60,9 @@ class Objective(nn.Module):
             f_rgb, f_ir, f_mix = descriptors.chunk(3)
             rules = {"drop_source": config.drop_source, "margin": config.reward_margin}
             reward = backend.reward(f_rgb, f_ir, f_mix, labels, config.instances, **rules)  # Eq. 3 and 4
-            actor_loss, critic_loss = agent.losses(state, logits, ratios, reward)  # Eq. 9 and 10
+            actor_loss, critic_loss = agent.losses(state, choice, ratios, reward)  # Eq. 9 and 10
 
         losses = torch.stack([identity_loss, triplet_loss, actor_loss, critic_loss])
         spread = F.normalize(descriptors[: len(labels)]).var(0).sum()  # 0 when all images look alike to the network
         signals = torch.stack([reward.mean(), (reward != 0).float().mean(), spread])
-        return losses.sum(), torch.cat([losses.detach(), signals, policy.mean(0)])
+        return Outcome(losses.sum(), torch.cat([losses.detach(), signals, policy.mean(0)]), features, logits)
