@@ -21,7 +21,8 @@ namespace {
 
 void rank_metrics(py::handle scores, py::handle query_ids, py::handle gallery_ids, py::handle query_cameras,
                   py::handle gallery_cameras, py::handle previous, py::handle ap, py::handle inp,
-                  py::handle first_rank, bool drop_all, bool identity_cmc, int threads, uintptr_t stream) {
+                  py::handle first_rank, bool drop_all, bool identity_cmc, bool distances, int threads,
+                  uintptr_t stream) {
   const Tensor& s = Tensor::of(scores);
   if (s.rank != 3 || s.shape[2] > INT_MAX / 2) throw std::invalid_argument("scores must be (B, Q, G), G below 2^30");
   const int64_t batches = s.shape[0], queries = s.shape[1], gallery = s.shape[2];
@@ -34,7 +35,7 @@ void rank_metrics(py::handle scores, py::handle query_ids, py::handle gallery_id
                                  labels(query_ids, queries), labels(gallery_ids, gallery),
                                  cameras ? labels(query_cameras, queries) : nullptr,
                                  cameras ? labels(gallery_cameras, gallery) : nullptr,
-                                 drop_all, identity_cmc,
+                                 drop_all, identity_cmc, T(distances ? -1 : 1),
                                  Tensor::of(previous).dense<int>(s, {batches, gallery}),
                                  Tensor::of(ap).dense<float>(s, {batches, queries}),
                                  Tensor::of(inp).dense<float>(s, {batches, queries}),

@@ -25,6 +25,7 @@ struct RankProblem {
   const int64_t *query_ids, *gallery_ids, *query_cameras, *gallery_cameras;  // cameras may be null
   bool drop_all;  // drop everything from the query's camera, not only its own identity
   bool identity_cmc;
+  T sign;  // -1 where the scores are distances
   int* previous;  // scratch, (batches, gallery): the last earlier item of the same identity, or -1
   float *ap, *inp;
   int64_t* first_rank;
@@ -73,6 +74,7 @@ MID_SHARED bool ahead(T score, int item, T other_score, int other_item) {
 template <class T>
 struct QueryRow {
   const T* scores;
+  T sign;
   int64_t stride, id, camera;
   const int64_t *ids, *cameras;
   const int* previous;
@@ -82,6 +84,7 @@ struct QueryRow {
   MID_SHARED QueryRow(const RankProblem<T>& p, int64_t index) {
     const int64_t batch = index / p.queries, start = batch * p.gallery;
     scores = p.scores + batch * p.batch_stride + index % p.queries * p.query_stride;
+    sign = p.sign;
     stride = p.gallery_stride;
     id = p.query_ids[index];
     ids = p.gallery_ids + start;
@@ -91,7 +94,7 @@ struct QueryRow {
     size = p.gallery;
     drop_all = p.drop_all;
   }
-  MID_SHARED T score(int item) const { return scores[item * stride]; }
+  MID_SHARED T score(int item) const { return sign * scores[item * stride]; }
   MID_SHARED bool same(int item) const { return ids[item] == id; }
   MID_SHARED bool kept(int item) const { return !cameras || cameras[item] != camera || !(drop_all || same(item)); }
 };

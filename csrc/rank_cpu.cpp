@@ -60,7 +60,7 @@ class Ranker {
     T* scores = scores_.data();
     const PackedRow<T> packed{scores, row.previous, size_};
     if (row.stride == 1)
-      std::copy_n(row.scores, size_, scores);
+      for (int item = 0; item < size_; ++item) scores[item] = row.sign * row.scores[item];
     else
       for (int item = 0; item < size_; ++item) scores[item] = row.score(item);
     if (has_nan(Thread{}, packed)) return undefined_metrics();

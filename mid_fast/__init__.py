@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mid_fast import ops
+    from mid_fast import metrics, ops
     from mid_fast.model.layers import MACDConv2d
     from mid_fast.runtime.errors import UserError
     from mid_fast.serving.encoder import Encoder
@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from mid_fast.training.extra_losses import Batch
     from mid_fast.training.trainer import Trainer
 
-__all__ = ["Batch", "Encoder", "Gallery", "MACDConv2d", "Trainer", "UserError", "ops"]
+__all__ = ["Batch", "Encoder", "Gallery", "MACDConv2d", "Trainer", "UserError", "metrics", "ops"]
 
-_MODULES = ("ops",)
+_MODULES = ("metrics", "ops")
 _HOMES = {
     "Batch": "mid_fast.training.extra_losses",
     "Encoder": "mid_fast.serving.encoder",

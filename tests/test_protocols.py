@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mid_fast import evaluate
+from mid_fast import evaluate, metrics
 from mid_fast.data.layouts import open_dataset
 from mid_fast.ops import rank_metrics
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import scores as scoring
+from mid_fast.scoring.features import load_features
 from mid_fast.scoring.protocols import protocol_for
 from tests.helpers import ROOT, read_json, train
 from tests.trees import touch_all, write_llcm, write_regdb, write_sysu, write_text
@@ -49,6 +50,22 @@ def test_the_datasets_own_evaluators_agree(name, tmp_path, scores):
     assert actual.keys() == expected.keys()
     for setting, values in expected.items():
         assert {key: actual[setting][key] for key in values} == pytest.approx(values, abs=0.01), setting
+
+    dataset = open_dataset(tmp_path)
+    protocol = protocol_for(dataset, dataset.test())
+    features = load_features(OUTSIDE_SCORES / f"{name}.npz", [sample.path for sample in protocol.samples])
+    features /= np.linalg.norm(features, axis=1, keepdims=True)
+    labels = [protocol.identities()] + [np.array([sample.camera for sample in protocol.samples])] * (name != "regdb")
+    for setting in protocol.settings:
+        trials = [
+            getattr(metrics, f"eval_{name}")(
+                -features[q] @ features[g].T, *(x[side] for x in labels for side in (q, g))
+            )
+            for q, g in setting.trials
+        ]
+        drop_in = 100 * np.mean([[*cmc[[0, 4, 9, 19]], mean_ap, mean_inp] for cmc, mean_ap, mean_inp in trials], 0)
+        for key, value in zip(scoring.METRICS, drop_in, strict=True):
+            assert value == pytest.approx(expected[setting.name].get(key, actual[setting.name][key]), abs=0.01), key
 
 
 def at_angles(root, angles):

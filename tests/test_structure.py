@@ -4,7 +4,8 @@ import re
 from tests.helpers import ROOT
 
 LEVELS = [
-    {"train", "evaluate", "search", "index", "adapt", "export", "sweep", "__init__"},
+    {"__init__"},
+    {"train", "evaluate", "search", "index", "adapt", "export", "sweep", "metrics"},
     {"experiments"},
     {"training"},
     {"reporting"},

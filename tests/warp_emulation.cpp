@@ -59,7 +59,8 @@ int main() {
     float ap[queries], inp[queries];
     int64_t first[queries];
     const RankProblem<float> p{scores.data(), 0, gallery, 1, 1, queries, gallery, &ids[0], &ids[queries], &cameras[0],
-                               &cameras[queries], bool(options & 1), bool(options & 2), previous, ap, inp, first};
+                               &cameras[queries], bool(options & 1), bool(options & 2), options == 3 ? -1.f : 1.f,
+                               previous, ap, inp, first};
     rank_cpu(p, 1);
     on_every_lane([&](Lanes team) {
       for (int q = 0; q < queries; ++q) {

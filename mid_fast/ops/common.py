@@ -4,11 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+Array = Tensor | np.ndarray
+
+
+def as_tensor(array: Array) -> Tensor:
+    """A tensor on an array's own memory, or on a copy if it is reversed, byte-swapped or unsigned. Only to be read."""
+    if isinstance(array, Tensor):
+        return array
+    array = np.asarray(array)
+    if array.dtype.kind == "u" or not array.dtype.isnative or min(array.strides, default=0) < 0:
+        array = array.astype(np.int64 if array.dtype.kind == "u" else array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array) if array.flags.writeable else torch.from_dlpack(array)  # the first would warn
 
 
 def check(op: str, name: str, tensor: Tensor, dims: int | None, dtypes: tuple[torch.dtype, ...], peer: Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mid_fast.ops import native
-from mid_fast.ops.common import FLOATS, INTEGERS, check, wide
+from mid_fast.ops.common import FLOATS, INTEGERS, Array, as_tensor, check, wide
 
 
 class RankMetrics(NamedTuple):
@@ -19,14 +19,15 @@ class RankMetrics(NamedTuple):
 
 
 def rank_metrics(
-    scores: Tensor,
-    query_ids: Tensor,
-    gallery_ids: Tensor,
+    scores: Array,
+    query_ids: Array,
+    gallery_ids: Array,
     *,
     identity_cmc: bool = False,
-    query_cameras: Tensor | None = None,
-    gallery_cameras: Tensor | None = None,
+    query_cameras: Array | None = None,
+    gallery_cameras: Array | None = None,
     drop_whole_camera: bool = False,
+    distances: bool = False,
 ) -> RankMetrics:
     """Ranks the gallery for each query. Higher scores are closer, and equal scores rank in gallery order.
 
@@ -36,9 +37,18 @@ def rank_metrics(
         identity_cmc: `first_rank` counts each gallery identity once, where it first appears.
         query_cameras, gallery_cameras: shaped like the ids. A query ignores its own identity in its own camera.
         drop_whole_camera: a query ignores everyone in its own camera.
+        distances: lower scores are closer.
+
+    NumPy arrays are taken as CPU tensors. SYSU-MM01 has another camera rule than either of these: with its own
+    camera numbers, call `mid_fast.metrics.eval_sysu`.
+
+    Example:
+        ap, _, first_rank = rank_metrics(queries @ gallery.T, query_ids, gallery_ids)
+        mean_ap = ap[first_rank > 0].mean()  # a query with no match belongs in no mean
     """
-    labels = query_ids, gallery_ids, query_cameras, gallery_cameras
-    return RankMetrics(*torch.ops.mid_fast.rank_metrics(scores.detach(), *labels, identity_cmc, drop_whole_camera))
+    labels = [x if x is None else as_tensor(x) for x in (query_ids, gallery_ids, query_cameras, gallery_cameras)]
+    rules = identity_cmc, drop_whole_camera, distances
+    return RankMetrics(*torch.ops.mid_fast.rank_metrics(as_tensor(scores).detach(), *labels, *rules))
 
 
 def rank_metrics_reference(
@@ -50,13 +60,14 @@ def rank_metrics_reference(
     query_cameras: Tensor | None = None,
     gallery_cameras: Tensor | None = None,
     drop_whole_camera: bool = False,
+    distances: bool = False,
 ) -> RankMetrics:
     """`rank_metrics` by sorting, in plain torch."""
     match = (query_ids[..., :, None] == gallery_ids[..., None, :]).expand(scores.shape)
     kept = torch.ones_like(match)
     if query_cameras is not None and gallery_cameras is not None:
         kept = ~((query_cameras[..., :, None] == gallery_cameras[..., None, :]) & (match | drop_whole_camera))
-    order = scores.argsort(dim=-1, descending=True, stable=True)
+    order = scores.argsort(dim=-1, descending=not distances, stable=True)
     kept = kept.gather(-1, order)
     match = match.gather(-1, order) & kept
 
@@ -97,7 +108,7 @@ def _allocate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _count(
-    scores: Tensor, labels: list[Tensor | None], identity_cmc: bool, drop: bool
+    scores: Tensor, labels: list[Tensor | None], identity_cmc: bool, drop: bool, distances: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     *leading, queries, gallery = scores.shape
     batches = math.prod(leading)
@@ -113,6 +124,7 @@ def _count(
         *(result.view(batches, queries) for result in results),
         drop,
         identity_cmc,
+        distances,
     )
     return results
 
@@ -133,11 +145,12 @@ def _run(
     gallery_cameras: Tensor | None = None,
     identity_cmc: bool = False,
     drop_whole_camera: bool = False,
+    distances: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     labels = [query_ids, gallery_ids, query_cameras, gallery_cameras]
     _check(scores, *labels, drop_whole_camera=drop_whole_camera)
     if native.runs(scores.device, _self_check):
-        return _count(scores, labels, identity_cmc, drop_whole_camera)
+        return _count(scores, labels, identity_cmc, drop_whole_camera, distances)
     ap, inp, first_rank = rank_metrics_reference(
         scores,
         query_ids,
@@ -146,6 +159,7 @@ def _run(
         query_cameras=query_cameras,
         gallery_cameras=gallery_cameras,
         drop_whole_camera=drop_whole_camera,
+        distances=distances,
     )
     return ap.contiguous(), inp.contiguous(), first_rank.contiguous()
 
@@ -158,6 +172,7 @@ def _fake(
     gallery_cameras: Tensor | None = None,
     identity_cmc: bool = False,
     drop_whole_camera: bool = False,
+    distances: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check(scores, query_ids, gallery_ids, query_cameras, gallery_cameras, drop_whole_camera=drop_whole_camera)
     return _allocate(scores)

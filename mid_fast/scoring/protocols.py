@@ -107,8 +107,13 @@ def _llcm(samples: list[Sample]) -> Iterator[Setting]:
     yield Setting("visible_to_infrared/swapped", "community", [Trial(g, q) for q, g in trials], True, cameras)
 
 
+def sysu_rooms(cameras: np.ndarray) -> np.ndarray:
+    """SYSU-MM01's camera numbers, with 3 as 2. The two see one room, and a query ignores everyone in its own."""
+    return cameras - (cameras == 3)
+
+
 def _sysu(samples: list[Sample], root: Path) -> Iterator[Setting]:
-    rooms = np.array([2 if sample.camera == 3 else sample.camera for sample in samples])  # 2 and 3 see one room
+    rooms = sysu_rooms(np.array([sample.camera for sample in samples]))
     queries, visible = _all_of(samples, INFRARED), _folders(samples, VISIBLE)
     modes = {
         mode: {key: files for key, files in visible.items() if key[1] in cameras}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,23 @@ METRICS = (*(f"rank{rank}" for rank in RANKS), "mAP", "mINP")
 FALSE_MATCH_RATE = 0.01
 _SAME = 1e-7  # a squared distance that float32 cosines cannot tell from 0
 _SCORES_AT_ONCE = 1 << 22  # 16 MB: a block stays in the cache for all the trials that read it
+
+
+class Means(NamedTuple):
+    """Fractions, over the queries that have a match; and how many have none."""
+
+    cmc: np.ndarray
+    ap: float
+    inp: float
+    skipped: int
+
+
+def means_over_queries(ap: np.ndarray, inp: np.ndarray, first_rank: np.ndarray, ranks: int) -> Means:
+    """From `rank_metrics`' values for each query, of which at least one has a match. The CMC has that many `ranks`."""
+    counts = np.bincount(first_rank, minlength=ranks + 1)
+    valid = len(first_rank) - int(counts[0])  # a skipped query's values are all 0, and add nothing to a sum
+    cmc = counts[1 : ranks + 1].cumsum() / valid
+    return Means(cmc, float(ap.sum(dtype=float)) / valid, float(inp.sum(dtype=float)) / valid, int(counts[0]))
 
 
 def score(protocol: Protocol, features: Tensor, rerank: bool = False) -> dict[str, dict[str, Any]]:
@@ -102,11 +119,10 @@ def _summary(setting: Setting, outcomes: list[Tensor]) -> dict[str, Any]:
     values, curves, skipped = [], [], []
     arrays = [outcome.cpu().numpy() for outcome in outcomes]
     for ap, inp, first_rank, *_ in arrays:
-        valid = first_rank != 0
-        cmc = (first_rank[valid, None] <= np.arange(1, RANKS[-1] + 1)).mean(0)
-        values.append([*(cmc[rank - 1] for rank in RANKS), ap[valid].mean(dtype=float), inp[valid].mean(dtype=float)])
-        curves.append(cmc)
-        skipped.append(int((~valid).sum()))
+        means = means_over_queries(ap, inp, first_rank.astype(np.int64), RANKS[-1])
+        values.append([*(means.cmc[rank - 1] for rank in RANKS), means.ap, means.inp])
+        curves.append(means.cmc)
+        skipped.append(means.skipped)
 
     strangers = np.sort(np.concatenate([outcome[3] for outcome in arrays]))[::-1]
     threshold = np.nextafter(strangers[int(FALSE_MATCH_RATE * len(strangers))], np.float32(2))
