@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mid_fast import metrics, ops
+    from mid_fast.model.decomposition import decompose, use_modality
     from mid_fast.model.layers import MACDConv2d
     from mid_fast.runtime.errors import UserError
     from mid_fast.serving.encoder import Encoder
@@ -12,7 +13,18 @@ if TYPE_CHECKING:
     from mid_fast.training.extra_losses import Batch
     from mid_fast.training.trainer import Trainer
 
-__all__ = ["Batch", "Encoder", "Gallery", "MACDConv2d", "Trainer", "UserError", "metrics", "ops"]
+__all__ = [
+    "Batch",
+    "Encoder",
+    "Gallery",
+    "MACDConv2d",
+    "Trainer",
+    "UserError",
+    "decompose",
+    "metrics",
+    "ops",
+    "use_modality",
+]
 
 _MODULES = ("metrics", "ops")
 _HOMES = {
@@ -22,6 +34,8 @@ _HOMES = {
     "MACDConv2d": "mid_fast.model.layers",
     "Trainer": "mid_fast.training.trainer",
     "UserError": "mid_fast.runtime.errors",
+    "decompose": "mid_fast.model.decomposition",
+    "use_modality": "mid_fast.model.decomposition",
 }
 
 

@@ -18,7 +18,23 @@ def _initial_filter(in_channels: int, out_channels: int, size: int) -> Tensor:
 
 
 class MACDConv2d(nn.Module):
-    """A convolution with spatial bases for each modality and coefficients shared by all (Eq. 5)."""
+    """A convolution with spatial bases for each modality and coefficients shared by all (Eq. 5). It has no bias.
+
+    Args:
+        in_channels, out_channels, kernel_size, stride, padding: whole numbers, as for `torch.nn.Conv2d`.
+        modalities: M, the number of sets of bases.
+        num_bases: K, from 1 to the default of kernel_size². Any number costs the same time.
+
+    Attributes:
+        bases: (M, K, S, S). Keep weight decay off them.
+        coeff: (K, in_channels, out_channels).
+
+    Example:
+        layer = MACDConv2d(64, 128, 3, padding=1, modalities=2)
+        both, night = layer(torch.cat([visible, infrared])), layer(infrared, 1)
+    """
+
+    active = slice(None)  # the modalities of a batch, unless a call says otherwise; see `use_modality`
 
     def __init__(
         self,
@@ -32,13 +48,17 @@ class MACDConv2d(nn.Module):
         num_bases: int | None = None,
     ) -> None:
         super().__init__()
-        count = kernel_size**2 if num_bases is None else num_bases
-        if not 1 <= count <= kernel_size**2:
-            raise ValueError(f"num_bases must be between 1 and {kernel_size**2}, not {count}")
         self.stride, self.padding = stride, padding
-        self.bases = nn.Parameter(torch.empty(modalities, count, kernel_size, kernel_size))
-        self.coeff = nn.Parameter(torch.empty(count, in_channels, out_channels))
-        self.load_filter(_initial_filter(in_channels, out_channels, kernel_size))
+        weight = _initial_filter(in_channels, out_channels, kernel_size).requires_grad_()
+        self._decompose(weight, modalities, kernel_size**2 if num_bases is None else num_bases)
+
+    def _decompose(self, weight: Tensor, modalities: int, count: int) -> None:
+        outputs, inputs, height, width = weight.shape
+        if not 1 <= count <= height * width:
+            raise ValueError(f"num_bases must be between 1 and {height * width}, not {count}")
+        self.bases = nn.Parameter(weight.new_empty(modalities, count, height, width), weight.requires_grad)
+        self.coeff = nn.Parameter(weight.new_empty(count, inputs, outputs), weight.requires_grad)
+        self.load_filter(weight)
 
     @torch.no_grad()
     def load_filter(self, weight: Tensor) -> None:
@@ -56,10 +76,15 @@ class MACDConv2d(nn.Module):
         whole = len(range(len(self.bases))[modalities]) == len(self.bases)  # a slice's gradient would cost two launches
         return fold(self.bases if whole else self.bases[modalities], self.coeff)
 
-    def forward(self, x: Tensor, modalities: slice | int = slice(None)) -> Tensor:
-        """`x` is one equal run of images for each of `modalities`."""
-        bases = self.bases[modalities] if isinstance(modalities, slice) else self.bases[modalities][None]
-        return macd_conv2d(x, bases, self.coeff, self.stride, self.padding)
+    def _rows(self, modalities: slice | int | None) -> slice:
+        if modalities is None or isinstance(modalities, slice):
+            return modalities or self.active
+        row = range(len(self.bases))[modalities]
+        return slice(row, row + 1)
+
+    def forward(self, x: Tensor, modalities: slice | int | None = None) -> Tensor:
+        """`x` is one equal group of images for each of `modalities`, which are by default all."""
+        return macd_conv2d(x, self.bases[self._rows(modalities)], self.coeff, self.stride, self.padding)
 
     def extra_repr(self) -> str:
         return f"bases={tuple(self.bases.shape)}, coeff={tuple(self.coeff.shape)}, stride={self.stride}"
