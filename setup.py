@@ -39,7 +39,10 @@ class CMakeBuild(build_ext):
 
 EXPORT = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"]
 VIDEO = ["av>=17"]
-TEST = [*EXPORT, *VIDEO, "tensorboard", "pytest>=8", "pytest-benchmark>=5", "pytest-xdist", "tifffile"]
+TIMM = ["timm>=1.0.15"]
+FIGURES = ["scikit-learn>=1.5"]
+ALL = [*EXPORT, *VIDEO, *TIMM, *FIGURES, "tensorboard"]
+TEST = [*ALL, "pytest>=8", "pytest-benchmark>=5", "pytest-xdist", "tifffile"]
 
 setup(
     name="mid_fast",
@@ -77,6 +80,9 @@ setup(
         "export": EXPORT,
         "video": VIDEO,
         "tensorboard": ["tensorboard"],
+        "timm": TIMM,
+        "figures": FIGURES,
+        "all": ALL,
         "test": TEST,
         "dev": [*TEST, "ruff", "mypy", "types-PyYAML", "types-tabulate", "types-tqdm"],
     },

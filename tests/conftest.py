@@ -35,6 +35,15 @@ def kernel_device(request):
 
 
 @pytest.fixture(scope="session")
+def timm():
+    try:
+        import timm
+    except (ImportError, RuntimeError) as error:  # torchvision does not import beside every build of torch
+        pytest.skip(f"needs timm: {error}")
+    return timm
+
+
+@pytest.fixture(scope="session")
 def people(tmp_path_factory):
     """A small dataset in the folder layout. Tests that change it take a copy."""
     return write_folders(tmp_path_factory.mktemp("data") / "people")

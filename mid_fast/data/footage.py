@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from mid_fast.data.images import read_picture
 from mid_fast.data.listing import images_below
-from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.errors import UserError, needs
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".ts", ".mts", ".mpg", ".wmv", ".flv", ".h264")
 _SLACK_SECONDS = 0.5  # a container's stated length is rough
@@ -42,9 +41,8 @@ def frames(source: Path) -> Iterator[Frame]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
-    if not find_spec("av"):
-        raise UserError(f"reading {path} needs another package: pip install av")
-    import av
+    with needs("video", f"reading {path}"):
+        import av
 
     try:
         # As a file object, so that no name or playlist is taken for an address to fetch.

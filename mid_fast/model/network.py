@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.backends.eager import Eager
+from mid_fast.model.timm_backbone import TimmBackbone
+from mid_fast.settings.config import Config
 from mid_fast.settings.groups import NetworkSettings
 
 
@@ -27,9 +29,9 @@ class PartHead(nn.Module):
 
 
 class Network(nn.Module):
-    def __init__(self, config: NetworkSettings, classes: int) -> None:
+    def __init__(self, config: Config, classes: int) -> None:
         super().__init__()
-        self.backbone = Backbone(config)
+        self.backbone = TimmBackbone(config) if config.timm_name else Backbone(config)
         self.head = PartHead(self.backbone.channels, config)
         self.classifiers = nn.Parameter(torch.randn(config.stripes + 1, config.embedding, classes) * 0.001)
 

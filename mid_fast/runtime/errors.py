@@ -1,6 +1,7 @@
 """The error that users can put right."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -12,6 +13,21 @@ def some(items: Iterable[object], most: int = 8) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+@contextmanager
+def needs(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of an optional extra: their failure names the command that installs it."""
+    install = f'run `pip install -e ".[{extra}]"` in mid_fast\'s checkout'
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f"{purpose} needs the package {error.name}: {install}") from None
+    except (ImportError, RuntimeError) as error:  # as when torchvision was built for another torch
+        raise UserError(
+            f"{purpose} needs a package that is installed but cannot be imported ({error}). Install torch and the "
+            f"packages built for it from one index, or make a new environment and {install}"
+        ) from None
 
 
 def out_of_memory(error: BaseException) -> str | None:

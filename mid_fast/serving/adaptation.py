@@ -9,10 +9,11 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from mid_fast.data.appearance import check_stated, colourfulness, modality_of
@@ -20,6 +21,7 @@ from mid_fast.data.images import decode_each, digest, resized
 from mid_fast.data.listing import images_below, is_sheet, report_passed_over
 from mid_fast.data.provenance import packed, unpacked
 from mid_fast.model.backends.eager import Eager
+from mid_fast.model.decomposition import OwnNorms
 from mid_fast.model.layers import ConvNorm
 from mid_fast.model.network import Network
 from mid_fast.model.saved import SavedModel
@@ -91,11 +93,17 @@ def _estimate(network: Network, modality: str, pixels: Sequence[np.ndarray]) -> 
     device, rows = network.classifiers.device, slice(m := MODALITIES.index(modality), m + 1)
     mean, std = (torch.tensor(values, device=device) for values in (PIXEL_MEAN, PIXEL_STD))
     batches, backend = np.array_split(np.arange(len(pixels)), max(len(pixels) // _BATCH, 1)), Eager()
+    norms: list[Any] = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]
     for count, batch in enumerate(tqdm(batches, f"Adapting to {modality}", leave=False, disable=None), 1):
         images = torch.from_numpy(np.stack([pixels[index] for index in batch])).to(device)
-        backend.momentum = network.head.norm.momentum = 1 / count
+        for averaging in backend, *norms:
+            averaging.momentum = 1 / count
         maps = network.backbone.early(((images / 255 - mean) / std).permute(0, 3, 1, 2), rows, backend)
         network.features(maps, rows, backend)
+
+
+def _is_one_modalitys(layer: nn.Module) -> bool:
+    return isinstance(layer, OwnNorms) or (isinstance(layer, ConvNorm) and layer.own_norms)
 
 
 @torch.no_grad()
@@ -107,9 +115,9 @@ def _statistics(
     running = {name: buffer for name, buffer in network.named_buffers() if ".running" in name}
     with exact_float32(device):
         _estimate(network.train(), modality, pixels)
-        for unit, before in zip(network.modules(), trained.modules(), strict=True):
-            if isinstance(unit, ConvNorm) and unit.own_norms:
-                unit.running.lerp_(before.get_buffer("running").to(device), _KEPT)
+        own = tuple(f"{name}." for name, layer in network.named_modules() if _is_one_modalitys(layer))
+        for name in (name for name in running if name.startswith(own)):
+            running[name].lerp_(trained.get_buffer(name).to(device), _KEPT)
         network.backbone.eval()
         _estimate(network, modality, pixels)
     variance = "head.norm.running_var"

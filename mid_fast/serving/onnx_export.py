@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from PIL import Image
 
 from mid_fast.data.images import load_pixels
 from mid_fast.model.backends.folded import FoldedNetwork
-from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.errors import UserError, needs
 from mid_fast.runtime.files import replacing
 from mid_fast.serving.encoder import Encoder
 from mid_fast.settings.modality import MODALITIES
@@ -22,8 +21,9 @@ LEAST_COSINE = 0.9999
 
 def export_onnx(encoder: Encoder, folder: Path) -> dict[Path, float]:
     """Returns each file written, with its lowest cosine to the encoder."""
-    if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
-        raise UserError(f"export needs more packages: pip install {' '.join(missing)}")
+    with needs("export", "export"):
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401
     paths = {modality: folder / f"{modality}.onnx" for modality in MODALITIES}
     if existing := [str(path) for path in paths.values() if path.exists()]:
         raise UserError(f"{existing[0]} exists already; remove it or choose another --out")
@@ -55,18 +55,19 @@ def _convert(encoder: Encoder) -> dict[str, bytes]:
             output_names=["embedding"],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
-            optimize=False,  # the whole optimiser would merge and rename weights
+            optimize=False,  # not before each modality's weights are in: it merges and renames them
             verbose=False,
         )
-    optimizer.fold_constants(program.model)
-    optimizer.remove_unused_nodes(program.model)
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     models = {}
     for modality, network in networks.items():
-        program.apply_weights({name: tensor.contiguous() for name, tensor in network.state_dict().items()})
+        weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+        program.apply_weights(
+            {name: weights[name] for name in weights.keys() & program.model.graph.initializers.keys()}
+        )
         program.model.metadata_props.update(modality=modality, model=encoder.digest)
-        models[modality] = program.model_proto.SerializeToString()
+        models[modality] = optimizer.optimize(program.model_proto).SerializeToString()
     return models
 
 

@@ -1,5 +1,6 @@
 """A run's settings as one flat, checked object."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -48,13 +49,18 @@ class Config(
             yield "regions", f"be at most the height, {self.height}"
         if self.pad >= min(self.size):
             yield "pad", f"be below the height and the width, {min(self.size)}"
-        full = RESNET_BLOCKS[self.backbone]
-        if not 2 <= len(self.layer_blocks) <= 4 or any(a > b for a, b in zip(self.layer_blocks, full, strict=False)):
-            yield "blocks", f"give 2 to 4 counts, none above {list(full)}"
+        if self.backbone in RESNET_BLOCKS:
+            full = RESNET_BLOCKS[self.backbone]
+            if any(kept > most for kept, most in zip(self.layer_blocks, full, strict=False)):
+                yield "blocks", f"give no count above {list(full)}"
+            if self.channels != 64 and self.weights == "imagenet" and not self.init:
+                yield "channels", "be 64 unless weights is random"
+        elif not re.fullmatch(r"[\w.-]+", self.timm_name):  # timm would take some other names for an address to fetch
+            yield "backbone", "be resnet18, resnet50 or timm/NAME"
+        if self.blocks is not None and not 2 <= len(self.blocks) <= 4:
+            yield "blocks", "give 2 to 4 counts"
         if len(self.lambdas) != 6 or not any(self.lambdas):
             yield "lambdas", "be six weights, not all 0"
-        if self.channels != 64 and self.weights == "imagenet" and not self.init:
-            yield "channels", "be 64 unless weights is random"
         if self.channel_exchange + self.grey > 1:
             yield "grey", "be at most 1 - channel_exchange"
         if self.drop_source and self.instances < 2:

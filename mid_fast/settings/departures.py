@@ -19,6 +19,8 @@ def departures(config: Config) -> list[str]:
         "the optimiser is AdamW": config.optimiser == "adamw",
         "the schedule is a cosine": config.schedule == "cosine",
         "the weights are averaged": config.average > 0,
-        f"the ResNet is cut to blocks {list(config.layer_blocks)}": config.blocks is not None,
+        f"the ResNet is cut to blocks {list(config.blocks or ())}": config.blocks and not config.timm_name,
+        f"the backbone is {config.backbone}": config.timm_name,
+        f"the backbone ends after layer{len(config.blocks or ())}": config.blocks and config.timm_name,
     }
     return [departure for departure, applies in found.items() if applies]

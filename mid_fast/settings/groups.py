@@ -3,12 +3,19 @@
 These docstrings are the text of `--help` and of docs/settings.md, where a class's is its heading.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from mid_fast.settings.bounds import BELOW_ONE, POSITIVE, SHARE, at_least, between, setting
 
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
+
+
+def is_hub_name(weights: str) -> bool:
+    """Whether that has the form `owner/model`, and is not a file's name."""
+    is_file = weights.endswith((".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar"))
+    return not is_file and re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights) is not None
 
 
 @dataclass(frozen=True)
@@ -62,14 +69,17 @@ class AugmentationSettings:
 class NetworkSettings:
     """Network"""
 
-    backbone: Literal["resnet18", "resnet50"] = "resnet50"
-    """The ResNet to build on."""
+    backbone: str = "resnet50"
+    """`resnet18`, `resnet50`, or `timm/NAME` for one of timm's CNNs."""
     blocks: tuple[int, ...] | None = setting(None, at_least(1))
-    """How many residual blocks to keep in each of the first 2 to 4 layers; null keeps all."""
+    """How many residual blocks to keep in each of the first 2 to 4 layers; null keeps all.
+
+    A timm backbone keeps as many layers as there are counts, each of them whole.
+    """
     channels: int = setting(64, at_least(1))
-    """Width of the stem. Pretrained weights need 64."""
+    """Width of a built-in ResNet's stem. Pretrained weights need 64."""
     weights: str = "imagenet"
-    """`imagenet` (downloaded), `random`, or a safetensors file with torchvision's names."""
+    """`imagenet` (downloaded), `random`, a name on the Hugging Face hub, or a safetensors or .pth file."""
     init: str | None = None
     """A run to fine-tune, in place of `weights`. Its network settings are taken over; the classifiers are new."""
     last_stride: Literal[1, 2] = 1
@@ -79,7 +89,7 @@ class NetworkSettings:
     bases: int = setting(9, between(1, 9))
     """Bases of a decomposed 3×3 convolution."""
     stem_bases: int = setting(49, between(1, 49))
-    """Bases of the decomposed 7×7 convolution."""
+    """Bases of a larger one, such as the 7×7 stem. 49 gives a filter of any size one for each tap."""
     norm: Literal["own", "shared"] = "own"
     """Whether each modality has its own batch norm in the decomposed stages."""
     stripes: int = setting(6, at_least(0))
@@ -88,6 +98,17 @@ class NetworkSettings:
     """Exponent of the generalised-mean pooling."""
     embedding: int = setting(256, at_least(1))
     """Features of each part."""
+
+    @property
+    def timm_name(self) -> str:
+        """The backbone's name in timm; empty for a built-in ResNet."""
+        return self.backbone.removeprefix("timm/") if self.backbone.startswith("timm/") else ""
+
+    def bases_for(self, taps: int) -> int:
+        """The number of bases of a decomposed filter with that many taps."""
+        if taps <= NetworkSettings.bases:
+            return min(self.bases, taps)
+        return taps if self.stem_bases == NetworkSettings.stem_bases else min(self.stem_bases, taps)
 
     @property
     def layer_blocks(self) -> tuple[int, ...]:

@@ -26,15 +26,16 @@ def least_bytes(config: Config, device: torch.device) -> float:
     try:
         with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             objective = Objective(config, config.identities)
+            weights = sum(parameter.nbytes for parameter in objective.parameters())
+            objective.network.backbone.to(dtype)  # there is no autocast for tensors without data
             images, labels = torch.empty(2 * pairs, 3, *config.size, dtype=dtype), torch.empty(pairs, dtype=torch.int64)
             objective(images, labels, torch.empty(pairs, config.regions), Eager())
     except (RuntimeError, TypeError) as error:
         if "overflow" not in str(error).lower():
             raise
         return float("inf")
-    weights = sum(parameter.nbytes for parameter in objective.parameters())
     maps = sum(tensor.nbytes for tensor in saved.values() if not isinstance(tensor, torch.nn.Parameter))
-    return 3 * weights + maps * (_FUSED_SHARE if device.type == "cuda" else 1)
+    return 3 * weights + maps * (_FUSED_SHARE if device.type == "cuda" and not config.timm_name else 1)
 
 
 def advice(config: Config) -> str:

@@ -10,6 +10,7 @@ from mid_fast.data.listing import entries
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings import recipes
 from mid_fast.settings.config import NETWORK_SETTINGS, SYNTHETIC, Config
+from mid_fast.settings.groups import is_hub_name
 
 # RegDB trains on 206 people in 4,120 images, and SYSU-MM01 on 395 in 34,167.
 _MANY_PEOPLE, _MANY_IMAGES = 200, 12_000
@@ -70,7 +71,9 @@ def resolve(configs: Sequence[str], flags: dict[str, Any], resumed: Config | Non
 
     if not settings.get("data"):
         raise UserError(f"the recipe {name} needs a dataset: give --data")
-    for key, keywords in ("data", [SYNTHETIC]), ("init", []), ("weights", ["imagenet", "random"]):
+    weights = settings.get("weights") or ""
+    on_the_hub = [weights] if is_hub_name(weights) and not Path(weights).exists() else []
+    for key, keywords in ("data", [SYNTHETIC]), ("init", []), ("weights", ["imagenet", "random", *on_the_hub]):
         if settings.get(key) and settings[key] not in keywords:
             settings[key] = str(Path(settings[key]).expanduser().resolve())
     return Resolved(name, Config(**settings), origin)

@@ -10,6 +10,7 @@ from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.dispatch import use_kernels, uses_triton
 from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.settings.groups import NetworkSettings
 
 
 class Route(NamedTuple):
@@ -19,9 +20,10 @@ class Route(NamedTuple):
     tuner: Tuner
 
 
-def default_route(tuner: Tuner, device: torch.device) -> Route:
+def default_route(config: NetworkSettings, tuner: Tuner, device: torch.device) -> Route:
+    """Fused where Triton runs, unless the backbone is timm's, whose layers the fused kernels do not know."""
     with use_kernels(tuner):
-        return Route(Fused if uses_triton(device) else Eager, tuner)
+        return Route(Fused if uses_triton(device) and not config.timm_name else Eager, tuner)
 
 
 def library_route() -> Route:

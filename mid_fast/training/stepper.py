@@ -49,7 +49,7 @@ class Stepper:
     ) -> None:
         config, device = objective.config, feed.device
         self.objective, self.feed, self.tuner, self.device = objective.to(device).train(), feed, tuner, device
-        self.route = route or default_route(tuner, device)
+        self.route = route or default_route(config, tuner, device)
         self.dtype = training_dtype(config.precision, device)
         self.steps_per_epoch = config.steps_per_epoch or feed.sampler.steps_per_epoch
         self.optimisers = Optimisers(objective, device, self.dtype)
@@ -93,7 +93,7 @@ class Stepper:
         self.feed.load(number)
         self.optimisers.set_rate(rate_factor(config, number, self.steps_per_epoch))
         parts = self._replays or self._parts(self.route)
-        if self.extra_losses:  # what they draw is then a function of the step's number too, and needs no saving
+        if self.extra_losses or config.timm_name:  # what their code draws then follows from the step's number too
             seed_generators(self.device, config.seed, processes.number(), number)
         parts[0]()
         if self.extra_losses:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast.kernels.bundles import EPS
+from mid_fast.model.backbone import Backbone
 from mid_fast.model.backends.base import Backend
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.layers import ConvNorm
@@ -50,15 +51,28 @@ class Folded(Eager):
     def normalised(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
         return self._convolutions[unit](x)
 
-    def pooled(self, x: Tensor, stripes: int, p: float) -> Tensor:
-        return gem_forward.reference(x, stripes, p, FLOOR)
+
+class FoldedResNet(nn.Module):
+    """From images to the last maps, for one modality."""
+
+    def __init__(self, backbone: Backbone, modality: int, dtype: torch.dtype, for_cpu: bool) -> None:
+        super().__init__()
+        units = (unit for unit in backbone.modules() if isinstance(unit, ConvNorm))
+        folded = {unit: FoldedConv(unit, modality, dtype, for_cpu) for unit in units}
+        self.convolutions, self._backend = nn.ModuleList(folded.values()).to(dtype), Folded(folded)
+        # A list is no submodule, so the blocks lend their wiring and none of their weights.
+        self._blocks, self._modalities = list(backbone.blocks), slice(modality, modality + 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(N, 3, H, W) → (N, C, H', W')."""
+        return self._backend.run(self._blocks, images, self._modalities)
 
 
 class FoldedNetwork(nn.Module):
     """(N, H, W, 3) uint8 → (N, D) float32 of unit length. It uses no custom op, so it exports as it is."""
 
-    mean: Tensor
-    std: Tensor
+    pixel_mean: Tensor
+    pixel_std: Tensor
     projection: Tensor
     bias: Tensor
 
@@ -67,11 +81,11 @@ class FoldedNetwork(nn.Module):
         self, network: Network, modality: int, dtype: torch.dtype = torch.float32, for_cpu: bool = False
     ) -> None:
         super().__init__()
-        units = (unit for unit in network.modules() if isinstance(unit, ConvNorm))
-        folded = {unit: FoldedConv(unit, modality, dtype, for_cpu) for unit in units}
-        self.convolutions, self._backend = nn.ModuleList(folded.values()).to(dtype), Folded(folded)
-        # A list is no submodule, so the blocks lend their wiring and none of their weights.
-        self._blocks, self._modalities, self.dtype = list(network.backbone.blocks), slice(modality, modality + 1), dtype
+        backbone, self.dtype = network.backbone, dtype
+        if isinstance(backbone, Backbone):
+            self.backbone: nn.Module = FoldedResNet(backbone, modality, dtype, for_cpu)
+        else:
+            self.backbone = backbone.for_modality(modality).to(dtype)
 
         head, norm = network.head, network.head.norm
         assert norm.running_mean is not None and norm.running_var is not None
@@ -79,11 +93,11 @@ class FoldedNetwork(nn.Module):
         self.stripes, self.p = head.stripes, head.p
         self.register_buffer("projection", head.projection * scale.view(head.stripes + 1, 1, -1))
         self.register_buffer("bias", norm.bias - norm.running_mean * scale)
-        self.register_buffer("mean", 255 * torch.tensor(PIXEL_MEAN))
-        self.register_buffer("std", 255 * torch.tensor(PIXEL_STD))
+        self.register_buffer("pixel_mean", 255 * torch.tensor(PIXEL_MEAN))
+        self.register_buffer("pixel_std", 255 * torch.tensor(PIXEL_STD))
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = ((pixels.float() - self.mean) / self.std).to(self.dtype).permute(0, 3, 1, 2)
-        pooled = self._backend.pooled(self._backend.run(self._blocks, x, self._modalities), self.stripes, self.p)
+        x = ((pixels.float() - self.pixel_mean) / self.pixel_std).to(self.dtype).permute(0, 3, 1, 2)
+        pooled = gem_forward.reference(self.backbone(x), self.stripes, self.p, FLOOR)
         return F.normalize((pooled.transpose(0, 1) @ self.projection).transpose(0, 1).flatten(1) + self.bias)
