@@ -15,7 +15,9 @@ def _parser() -> ArgumentParser:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", type=Path, metavar="RUN", help="a run folder or its model file")
     source.add_argument("--features", type=Path, metavar="FILE.npz", help="arrays `paths` and `features`")
-    parser.add_argument("--data", type=Path, metavar="ROOT", required=True, help="the dataset")
+    parser.add_argument(
+        "--data", type=Path, metavar="ROOT", required=True, help="the dataset's folder, or its CSV file"
+    )
     parser.add_argument("--trial", type=int, metavar="N", help="RegDB's split (default: the model's, or 1)")
     parser.add_argument("--flip", action="store_true", help="average each embedding with its mirror's")
     parser.add_argument("--rerank", action="store_true", help="apply k-reciprocal re-ranking")

@@ -219,15 +219,15 @@ def test_augmentations_act_on_their_own_modality():
     assert [flip.mean(), ((bottom - top) * (right - left) > 0).mean()] == pytest.approx([0.5, 0.5], abs=0.04)
 
 
-def test_resident_and_streamed_images_agree_and_steps_differ(device):
-    def batch(step, rank=0, **settings):
+def test_resident_and_streamed_images_agree_and_steps_differ(device, monkeypatch):
+    def batch(step, process=0, **settings):
         feed = noise_feed(tiny_config(**settings), device, classes=6)[0]
-        feed.rank = rank
+        monkeypatch.setattr("mid_fast.runtime.processes.number", lambda: process)
         feed.load(step)
         return feed.inputs(torch.float32)
 
     first = batch(3, store="device")
     assert all(map(torch.equal, first, batch(3, store="disk")))
-    for other in batch(4), batch(3, rank=1), batch(3, seed=1):
+    for other in batch(4), batch(3, process=1), batch(3, seed=1):
         assert not torch.equal(first[0], other[0])
         assert not torch.equal(first[2], other[2])

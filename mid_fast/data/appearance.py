@@ -8,8 +8,8 @@ from pathlib import PurePath
 import cv2
 import numpy as np
 
-from mid_fast.data.layouts import FOLDER_NAMES, INFRARED, VISIBLE
 from mid_fast.runtime.errors import UserError, some
+from mid_fast.settings.modality import INFRARED, MODALITY_NAMES, VISIBLE
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def modality_of(colour: float) -> str:
 
 def named_modality(path: str) -> str | None:
     """What the folder at `path` says that it holds, or else its parent."""
-    names = (FOLDER_NAMES.get(name.lower()) for name in PurePath(path).parts[:-3:-1])
+    names = (MODALITY_NAMES.get(name.lower()) for name in PurePath(path).parts[:-3:-1])
     return next(filter(None, names), None)
 
 

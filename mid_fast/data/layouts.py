@@ -3,33 +3,38 @@
 import posixpath
 import unicodedata
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from mid_fast.data.listing import entries, images_below, read_ids, read_list, report_passed_over
+from mid_fast.data.listing import entries, images_below, located, read_ids, read_list, report_passed_over
+from mid_fast.data.manifest import Row, read_manifest
 from mid_fast.runtime.errors import UserError, some
-from mid_fast.settings.modality import MODALITIES
+from mid_fast.settings.modality import INFRARED, MODALITY_NAMES, VISIBLE
 
-VISIBLE, INFRARED = MODALITIES
-FOLDER_NAMES = dict.fromkeys(("visible", "vis", "rgb", "colour", "color"), VISIBLE)
-FOLDER_NAMES |= dict.fromkeys(("infrared", "ir", "nir", "lwir", "thermal"), INFRARED)
 _WRAPPERS = 2  # how many folders deep an unpacked archive may hold its dataset
 
 
 class Sample(NamedTuple):
+    """One image of a dataset."""
+
     path: str  # relative to the root, with forward slashes
     identity: str
     modality: str
-    camera: int = 0
+    camera: int = 0  # from 1, where it is known
+    track: str = ""  # tells apart the tracks of one identity, modality and camera
 
 
 class Counts(NamedTuple):
+    """The size of a split."""
+
     identities: int
     visible: int
     infrared: int
 
     @classmethod
     def of(cls, samples: list[Sample]) -> "Counts":
+        """Counts them."""
         visible = sum(sample.modality == VISIBLE for sample in samples)
         return cls(len({sample.identity for sample in samples}), visible, len(samples) - visible)
 
@@ -38,19 +43,24 @@ class Counts(NamedTuple):
 
 
 class Dataset(ABC):
+    """A layout of files, with its two splits."""
+
     name: ClassVar[str]
     recipe: ClassVar[str]
     markers: ClassVar[tuple[str, ...]]  # any of these, as a glob, gives the layout away
     published: ClassVar[dict[str, Counts]] = {}
 
     def __init__(self, root: Path, trial: int = 1) -> None:
-        self.root, self.trial = root, trial
+        self.root, self.trial = root, trial  # the samples' paths are relative to the root
+        self.source = root  # what the user would name: the root, or a file in it
 
     @abstractmethod
-    def train(self) -> list[Sample]: ...
+    def train(self) -> list[Sample]:
+        """The training split."""
 
     @abstractmethod
-    def test(self) -> list[Sample]: ...
+    def test(self) -> list[Sample]:
+        """The test split."""
 
     def files(self) -> list[str]:
         """The images of both splits, and the lists and draws that say what they are."""
@@ -71,6 +81,8 @@ class Dataset(ABC):
 
 
 class Sysu(Dataset):
+    """`cam<1 to 6>/<identity>/<images>`, split by the lists in `exp/`."""
+
     name, recipe, markers = "SYSU-MM01", "sysu", ("exp/test_id.txt",)
     published: ClassVar = {"train": Counts(395, 22258, 11909), "test": Counts(96, 6775, 3803)}
 
@@ -86,6 +98,8 @@ class Sysu(Dataset):
 
 
 class RegDB(Dataset):
+    """`{Visible,Thermal}/<identity>/<images>`, split by each trial's lists in `idx/`."""
+
     name, recipe, markers = "RegDB", "regdb", ("idx/test_visible_*.txt",)
     published: ClassVar = dict.fromkeys(("train", "test"), Counts(206, 2060, 2060))
 
@@ -105,6 +119,8 @@ class RegDB(Dataset):
 
 
 class Llcm(Dataset):
+    """Training lists in `idx/`, and `test_{vis,nir}/cam<1 to 9>/<identity>/<images>`."""
+
     name, recipe, markers = "LLCM", "llcm", ("idx/test_id.txt",)
     published: ClassVar = {"train": Counts(713, 16946, 13975), "test": Counts(351, 8680, 7166)}
     _words = ("vis", VISIBLE), ("nir", INFRARED)
@@ -122,12 +138,32 @@ class Llcm(Dataset):
         return self._camera_folders(read_ids(self.root / "idx/test_id.txt"), cameras)
 
 
-class Folders(Dataset):
+class OwnDataset(Dataset):
+    """One that is no benchmark. Its identities' names mean nothing elsewhere, and it may have no test split."""
+
+    recipe = "small_plus"
+
+    @abstractmethod
+    def has_test(self) -> bool:
+        """Whether it has a test split, which may yet be empty."""
+
+    @abstractmethod
+    def training_people(self) -> int:
+        """How many there are, without listing their images."""
+
+
+class Folders(OwnDataset):
     """`{train,test}/<identity>/{visible,infrared}/<images>`."""
 
-    name, recipe, markers = "folders", "small_plus", ("[Tt]rain", "[Tt]est", "TRAIN", "TEST")
+    name, markers = "folders", ("[Tt]rain", "[Tt]est", "TRAIN", "TEST")
 
-    def folder_of(self, split: str) -> str | None:
+    def has_test(self) -> bool:
+        return self._folder_of("test") is not None
+
+    def training_people(self) -> int:
+        return sum(entry.is_dir() for entry in entries(self.root / (self._folder_of("train") or "train")))
+
+    def _folder_of(self, split: str) -> str | None:
         """The split's folder, in whichever case it is spelled."""
         names = [entry.name for entry in entries(self.root) if entry.name.lower() == split]
         if len(names) > 1:
@@ -136,13 +172,13 @@ class Folders(Dataset):
 
     def _split(self, split: str) -> list[Sample]:
         samples, others = [], []
-        split = self.folder_of(split) or split
+        split = self._folder_of(split) or split
         for person in entries(self.root / split):
             if not person.is_dir():
                 others.append(f"{split}/{person.name}")
             identity = unicodedata.normalize("NFC", person.name)  # macOS spells accents its own way
             for entry in entries(person.path):
-                folder, modality = f"{split}/{person.name}/{entry.name}", FOLDER_NAMES.get(entry.name.lower())
+                folder, modality = f"{split}/{person.name}/{entry.name}", MODALITY_NAMES.get(entry.name.lower())
                 if modality:
                     samples += [Sample(path, identity, modality) for path in images_below(self.root, folder, others)]
                 else:
@@ -157,9 +193,45 @@ class Folders(Dataset):
         return self._split("test")
 
 
+class Manifest(OwnDataset):
+    """A CSV file with a row for each image; see `data/manifest.py`."""
+
+    name = "csv"
+
+    def __init__(self, file: Path, trial: int = 1) -> None:
+        super().__init__(file.parent, trial)
+        self.source = file
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        return read_manifest(self.source)
+
+    def has_test(self) -> bool:
+        return any(row.split == "test" for row in self._rows)
+
+    def training_people(self) -> int:
+        return len({row.identity for row in self._rows if row.split == "train"})
+
+    def files(self) -> list[str]:
+        return [*(row.path for row in self._rows), self.source.name]
+
+    def _split(self, split: str) -> list[Sample]:
+        cameras = {name: number for number, name in enumerate(sorted({"", *(row.camera for row in self._rows)}))}
+        rows = (row for row in self._rows if row.split == split)
+        return [Sample(row.path, row.identity, row.modality, cameras[row.camera], row.track) for row in rows]
+
+    def train(self) -> list[Sample]:
+        return self._split("train")
+
+    def test(self) -> list[Sample]:
+        return self._split("test")
+
+
 def _find(root: Path) -> tuple[Path, type[Dataset]]:
+    if root.is_file() and root.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return root, Manifest
     if not root.is_dir():
-        raise UserError(f"data: there is no folder {root}")
+        raise UserError(f"data: there is no folder or .csv file {root}")
     folders = [root]
     for _ in range(1 + _WRAPPERS):
         found = {folder: layout for folder in folders if (layout := _layout_of(folder))}
@@ -170,7 +242,8 @@ def _find(root: Path) -> tuple[Path, type[Dataset]]:
         folders = [Path(entry) for folder in folders for entry in entries(folder) if entry.is_dir()]
     raise UserError(
         f"data: {root} has no known layout. Expected {{train,test}}/<identity>/{{visible,infrared}}/, "
-        "exp/test_id.txt (SYSU-MM01), idx/test_visible_1.txt (RegDB) or idx/test_id.txt (LLCM)"
+        "exp/test_id.txt (SYSU-MM01), idx/test_visible_1.txt (RegDB) or idx/test_id.txt (LLCM). "
+        "For any other layout, give a CSV file"
     )
 
 
@@ -180,12 +253,13 @@ def _layout_of(folder: Path) -> type[Dataset] | None:
 
 
 def detect_layout(root: Path) -> type[Dataset]:
+    """The class that `open_dataset` would give."""
     return _find(root)[1]
 
 
 def open_dataset(root: Path, trial: int = 1) -> Dataset:
-    """`root` is the dataset's folder, or the one that its archive was unpacked into."""
+    """`root` is the dataset's folder, the one that its archive was unpacked into, or a CSV file."""
     root, layout = _find(root)
     if trial != 1 and layout is not RegDB:
         raise UserError(f"trial {trial} was asked for, but only RegDB has trials and {root} is not RegDB")
-    return layout(root.resolve(), trial)
+    return layout(located(root), trial)

@@ -56,7 +56,13 @@ def report_passed_over(root: Path, others: list[str]) -> None:
         log.warning("Passed over in %s, as not being images of the layout: %s", root, some(others))
 
 
+def located(path: Path) -> Path:
+    """Absolute, with links followed. A link to a file stays, since a list's paths are relative to where it lies."""
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+
+
 def clean_path(path: str) -> str:
+    """A path from a list, with forward slashes and no detours."""
     return posixpath.normpath(path.strip().replace("\\", "/"))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mid_fast.data.images import BLANK
-from mid_fast.data.layouts import Dataset, Folders, Sample
+from mid_fast.data.layouts import Dataset, OwnDataset, Sample
 from mid_fast.runtime.errors import UserError, some
 
 Record = dict[str, Any]
@@ -27,7 +27,7 @@ def training_record(dataset: Dataset, train: list[Sample], digests: np.ndarray) 
     """The training identities' names, and the `images.digest` of every training image."""
     return {
         "dataset": dataset.name,
-        "root": str(dataset.root),
+        "root": str(dataset.source),
         "trial": dataset.trial,
         "identities": sorted({sample.identity for sample in train}),
         "images": packed(digests),
@@ -56,8 +56,8 @@ def _leak(identities: set[str], detail: str) -> UserError:
 
 
 def _by_name(record: Record, dataset: Dataset, scored: list[Sample]) -> set[str]:
-    if isinstance(dataset, Folders) and record["root"] != str(dataset.root):
-        return set()  # the names of a user's folders mean nothing elsewhere
+    if isinstance(dataset, OwnDataset) and record["root"] != str(dataset.source):
+        return set()  # a user's names for people mean nothing elsewhere
     return set(record["identities"]) & {sample.identity for sample in scored}
 
 

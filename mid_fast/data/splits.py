@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 
-from mid_fast.data.layouts import Counts, Dataset, Folders, Sample
+from mid_fast.data.layouts import Counts, Dataset, OwnDataset, Sample
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import MODALITIES
@@ -16,7 +16,7 @@ def announced(dataset: Dataset, split: str, samples: list[Sample]) -> list[Sampl
     counts, published = Counts.of(samples), dataset.published.get(split)
     differs = f" (this differs from the published {published})" if published not in (None, counts) else ""
     log.info(
-        "%s, %s: %s%s", dataset.root.name if isinstance(dataset, Folders) else dataset.name, split, counts, differs
+        "%s, %s: %s%s", dataset.source.name if isinstance(dataset, OwnDataset) else dataset.name, split, counts, differs
     )
     if split != "train" and (lacking := _lacking_a_modality(samples)):
         log.warning("These identities cannot be matched, and serve only as distractors: %s", some(lacking))
@@ -27,7 +27,7 @@ def split_for_training(dataset: Dataset, config: Config) -> tuple[list[Sample], 
     """The training images, and those to score: the validation identities if there are any, else the test set."""
     train = announced(dataset, "train", dataset.train())
     if lacking := _lacking_a_modality(train):
-        raise UserError(f"every training identity needs both modalities; in {dataset.root}: {some(lacking, 50)}")
+        raise UserError(f"every training identity needs both modalities; in {dataset.source}: {some(lacking, 50)}")
 
     names = sorted({sample.identity for sample in train})
     if config.validation:
@@ -38,19 +38,19 @@ def split_for_training(dataset: Dataset, config: Config) -> tuple[list[Sample], 
         names, held = names[:-count], set(names[-count:])
         scored = announced(dataset, "validation", [sample for sample in train if sample.identity in held])
         train = [sample for sample in train if sample.identity not in held]
-    elif isinstance(dataset, Folders) and not dataset.folder_of("test"):
+    elif isinstance(dataset, OwnDataset) and not dataset.has_test():
         log.warning(
-            "%s has no test folder, so this run will not be scored. --validation 0.2 would score it.", dataset.root
+            "%s has no test split, so this run will not be scored. --validation 0.2 would score it.", dataset.source
         )
         scored = []
     elif not (scored := announced(dataset, "test", dataset.test())):
-        raise UserError(f"{dataset.root} has no test images")
+        raise UserError(f"{dataset.source} has no test images")
 
     if both := sorted(set(names) & {sample.identity for sample in scored}):
-        raise UserError(f"these identities are in both train and test of {dataset.root}: {some(both)}")
+        raise UserError(f"these identities are in both train and test of {dataset.source}: {some(both)}")
     if len(names) < config.identities:
         raise UserError(
-            f"a batch needs {config.identities} identities, but {dataset.root} has {len(names)} to train on; "
+            f"a batch needs {config.identities} identities, but {dataset.source} has {len(names)} to train on; "
             "add more, or lower --identities"
         )
     return train, scored

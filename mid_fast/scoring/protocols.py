@@ -4,14 +4,18 @@ import logging
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from mid_fast.data.layouts import INFRARED, VISIBLE, Dataset, Llcm, RegDB, Sample, Sysu
+from mid_fast.data.layouts import Dataset, Llcm, Manifest, RegDB, Sample, Sysu
 from mid_fast.runtime.errors import UserError
+from mid_fast.settings.modality import INFRARED, VISIBLE
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +27,16 @@ Folders = dict[tuple[str, int], list[int]]  # (identity, camera) → indices of 
 
 
 class Trial(NamedTuple):
+    """One draw of queries and a gallery."""
+
     queries: np.ndarray  # indices of samples
     gallery: np.ndarray
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One row of a table of scores: its trials, and the rules that they are ranked under."""
+
     name: str
     draw: str
     trials: list[Trial]
@@ -39,16 +47,32 @@ class Setting:
 
 @dataclass(frozen=True)
 class Protocol:
+    """How a test split is scored."""
+
     samples: list[Sample]
     settings: list[Setting]
+    tracks: np.ndarray | None = None  # where tracks are scored: for each sample, the one that stands for its track
+
+    def as_ranked(self, features: Tensor) -> Tensor:
+        """Each sample's row at unit length or, where tracks are scored, the mean of its track's."""
+        features = F.normalize(features.float())
+        if self.tracks is None:
+            return features
+        tracks = torch.from_numpy(self.tracks)  # summed on the host, in a fixed order
+        sums = torch.zeros(features.shape).index_add_(0, tracks, features.cpu())
+        return F.normalize(sums[tracks]).to(features.device)
 
     def identities(self) -> np.ndarray:
+        """A number for each sample's."""
         return np.unique([sample.identity for sample in self.samples], return_inverse=True)[1]
 
 
 def protocol_for(dataset: Dataset, samples: list[Sample], validation: bool = False) -> Protocol:
     """Refuses a test set on which some setting would have no valid query."""
-    if validation:
+    tracks = _track_numbers(samples)
+    if isinstance(dataset, Manifest):
+        settings = _listed(samples, tracks, validation)
+    elif validation:
         settings = _both_directions(samples, "validation", "validation/")
     elif isinstance(dataset, Sysu):
         settings = _sysu(samples, dataset.root)
@@ -56,11 +80,12 @@ def protocol_for(dataset: Dataset, samples: list[Sample], validation: bool = Fal
         settings = _llcm(samples)
     else:
         settings = _both_directions(samples, f"trial {dataset.trial}" if isinstance(dataset, RegDB) else "all images")
-    protocol = Protocol(samples, list(settings))
+    protocol = Protocol(samples, list(settings), tracks)
     ids = protocol.identities()
     for setting in protocol.settings:
         if not all(_has_valid_query(trial, ids, setting.cameras) for trial in setting.trials):
-            raise UserError(f"{dataset.root} has no valid query for {setting.name}: none has a match in the gallery")
+            where = "in the gallery" if setting.cameras is None else "under another camera than its own"
+            raise UserError(f"{dataset.source} has no valid query for {setting.name}: none has a match {where}")
     return protocol
 
 
@@ -95,6 +120,24 @@ def _both_directions(samples: list[Sample], draw: str, prefix: str = "") -> Iter
         yield Setting(
             f"{prefix}{query}_to_{gallery}", draw, [Trial(_all_of(samples, query), _all_of(samples, gallery))]
         )
+
+
+def _track_numbers(samples: list[Sample]) -> np.ndarray | None:
+    """For each sample, the index of the first of its track."""
+    firsts: dict[Sample, int] = {}
+    numbers = [firsts.setdefault(sample._replace(path=""), index) for index, sample in enumerate(samples)]
+    return np.array(numbers) if any(sample.track for sample in samples) else None
+
+
+def _listed(samples: list[Sample], tracks: np.ndarray | None, validation: bool) -> Iterator[Setting]:
+    """A CSV dataset's two directions, with whichever of cameras and tracks it gives."""
+    cameras = np.array([sample.camera for sample in samples])
+    draw = ("validation" if validation else "all") + (" images" if tracks is None else " tracks")
+    for setting in _both_directions(samples, draw, "validation/" if validation else ""):
+        (trial,) = setting.trials
+        if tracks is not None:
+            trial = Trial(np.unique(tracks[trial.queries]), np.unique(tracks[trial.gallery]))
+        yield replace(setting, trials=[trial], cameras=cameras if cameras.any() else None)
 
 
 def _llcm(samples: list[Sample]) -> Iterator[Setting]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mid_fast.ops import rank_metrics
@@ -42,7 +41,7 @@ def means_over_queries(ap: np.ndarray, inp: np.ndarray, first_rank: np.ndarray, 
 def score(protocol: Protocol, features: Tensor, rerank: bool = False) -> dict[str, dict[str, Any]]:
     """Each setting's results, in percent. `features` has a row for each sample, and ranking runs on its device."""
     device, ids = features.device, torch.from_numpy(protocol.identities()).to(features.device)
-    features = F.normalize(features.float())
+    features = protocol.as_ranked(features)
 
     for setting in protocol.settings:
         _refuse_collapsed(setting, features, ids)

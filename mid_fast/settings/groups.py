@@ -23,7 +23,7 @@ class DataSettings:
     """Data"""
 
     data: str | None = None
-    """Dataset root, whose layout says which dataset it is; `synthetic` for generated figures."""
+    """A dataset's folder, whose layout says which it is; a CSV file; or `synthetic` for generated figures."""
     trial: int = setting(1, at_least(1))
     """Which of RegDB's splits."""
     validation: float = setting(0.0, BELOW_ONE)

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mid_fast.data.layouts import Folders, open_dataset
-from mid_fast.data.listing import entries
+from mid_fast.data.layouts import OwnDataset, open_dataset
+from mid_fast.data.listing import located
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings import recipes
 from mid_fast.settings.config import NETWORK_SETTINGS, SYNTHETIC, Config
@@ -27,9 +27,9 @@ def _default_recipe(data: str, device: str) -> tuple[str, str]:
     if data == SYNTHETIC:
         return "demo", "there is no dataset"
     dataset = open_dataset(Path(data).expanduser())
-    if not isinstance(dataset, Folders):
+    if not isinstance(dataset, OwnDataset):
         return dataset.recipe, f"it is {dataset.name}'s own"
-    people = sum(entry.is_dir() for entry in entries(dataset.root / (dataset.folder_of("train") or "train")))
+    people = dataset.training_people()
     if people < _MANY_PEOPLE:
         return dataset.recipe, f"{people} training identities are too few for a ResNet-50"
 
@@ -75,5 +75,5 @@ def resolve(configs: Sequence[str], flags: dict[str, Any], resumed: Config | Non
     on_the_hub = [weights] if is_hub_name(weights) and not Path(weights).exists() else []
     for key, keywords in ("data", [SYNTHETIC]), ("init", []), ("weights", ["imagenet", "random", *on_the_hub]):
         if settings.get(key) and settings[key] not in keywords:
-            settings[key] = str(Path(settings[key]).expanduser().resolve())
+            settings[key] = str(located(Path(settings[key]).expanduser()))
     return Resolved(name, Config(**settings), origin)
