@@ -21,7 +21,6 @@ from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
 from mid_fast.training import resolving
 from mid_fast.training.loop import Loop
-from mid_fast.training.report import write_report
 
 # Identities to train and to test on, images of each in each modality, gallery size, and settings.
 SIZES = {
@@ -103,9 +102,8 @@ def test_a_run_and_what_follows(size, tmp_path, note):
         steps = seconds(lambda: [run.stepper.step(number) for number in range(config.steps_per_epoch)])
         row("an epoch, saved and scored", run.train, "its steps alone", steps)
         row("saving", run.save, "torch.save + fsync", lambda: synced_save(run.stepper.tensors(), tmp_path / "t.pt"), 2)
-        metrics, features, _ = run.score()
-        report = out, run.model(), run.data, run.progress.log, metrics, features
-        row("report", lambda: write_report(*report), "its epoch", steps)
+        scored = run.score()
+        row("report", lambda: run.write_report(scored), "its epoch", steps)
 
         tested = [path for path in files if "test" in path.relative_to(data).parts]
         row(

@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
+from mid_fast import Encoder
 from mid_fast.data.layouts import open_dataset
 from mid_fast.model.saved import SavedModel
 from mid_fast.scoring.calibration import TooLittleData, calibrate, pair_name, threshold
 from mid_fast.serving.adaptation import adapted
-from mid_fast.serving.evaluation import evaluate
+from mid_fast.serving.evaluation import Benchmark, evaluate
 
 CPU = torch.device("cpu")
 # The shares of the people that calibrate and that fill the gallery, and whether each is one entry, as a track is.
@@ -69,9 +70,11 @@ def main():
     parser.add_argument("--splits", type=int, default=200)
     args = parser.parse_args()
     model, dataset = SavedModel.load(args.model), open_dataset(args.data)
-    metrics, features, _ = evaluate(args.data, model, CPU)
+    metrics, features, _ = evaluate(Benchmark.open(args.data), Encoder(model, "cpu"))
     print(thresholds_table(dataset.test(), features, args.rate, args.splits))
-    after = evaluate(args.data, adapted(model, [dataset.root / "test"], None, CPU), CPU).metrics
+    after = evaluate(
+        Benchmark.open(args.data), Encoder(adapted(model, [dataset.root / "test"], None, CPU), "cpu")
+    ).metrics
     for setting, result in metrics["results"].items():
         print(
             f"{setting}: mAP {result['mAP']:.1f}, and {after['results'][setting]['mAP']:.1f} adapted to the test images"

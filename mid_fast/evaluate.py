@@ -1,13 +1,21 @@
 """Score a trained model, or any method's features, on a dataset's test split."""
 
 import json
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mid_fast.runtime import cli
 from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import file_stamp
+
+if TYPE_CHECKING:
+    from mid_fast.model.saved import SavedModel
+    from mid_fast.serving.evaluation import Benchmark, Scored
+
+_PICTURE_SIZE = 256, 128  # in figures, where there is no model to give one
 
 
 def _parser() -> ArgumentParser:
@@ -25,12 +33,13 @@ def _parser() -> ArgumentParser:
     parser.add_argument(
         "--calibrate", action="store_true", help="store thresholds for searches, from these people, in the model"
     )
+    parser.add_argument("--figures", type=Path, metavar="DIR", help="draw the figures of a paper, as PDF and PNG")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def _arguments(argv: Sequence[str] | None) -> Namespace:
     args = _parser().parse_args(argv)
     if args.features and args.flip:
         raise UserError("--flip needs --model: features that are already computed cannot be flipped")
@@ -38,25 +47,53 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("--calibrate needs --model, in which it is stored")
     if args.save_features and args.save_features.exists():
         raise UserError(f"--save-features: {args.save_features} exists already; remove it or choose another name")
+    return args
 
-    from mid_fast.model.saved import SavedModel
+
+def _draw(folder: Path, benchmark: "Benchmark", model: "SavedModel | None", scored: "Scored") -> None:
+    from mid_fast.reporting.figures.catalogue import write_figures
+    from mid_fast.reporting.figures.subject import Subject
+
+    # Features are scored without opening an image, so their files may be absent, or empty.
+    has_images = model or all(file_stamp(f"{benchmark.dataset.root}/{path}")[0] for path in benchmark.paths)
+    pixels = benchmark.from_files(model.config.size if model else _PICTURE_SIZE) if has_images else None
+    write_figures(folder, Subject(benchmark.protocol.samples, pixels, model, benchmark.protocol, scored))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command."""
+    args = _arguments(argv)
+
     from mid_fast.reporting.table import score_table
     from mid_fast.runtime import hardware, processes
-    from mid_fast.serving.evaluation import evaluate
+    from mid_fast.scoring.features import load_features, save_features
+    from mid_fast.serving.encoder import Encoder
+    from mid_fast.serving.evaluation import Benchmark, evaluate, score_features
 
+    if args.figures:
+        from mid_fast.reporting.figures.catalogue import check_folder  # imports matplotlib
+
+        check_folder(args.figures)
     device = hardware.pick_device(args.device)
     hardware.keep_freed_memory()
-    source = args.features or SavedModel.load(args.model)
+    encoder = Encoder.load(args.model, str(device), flip=args.flip) if args.model else None
+    benchmark = Benchmark.open(args.data, args.trial, encoder.model.config.trial if encoder else 1)
     with processes.joined(device):
-        metrics, _, calibration = evaluate(
-            args.data, source, device, args.trial, args.flip, args.rerank, args.save_features
-        )
-        if processes.number() == 0:
-            if args.calibrate:
-                if not calibration:
-                    raise UserError(f"{args.data} has too few test images to calibrate on; the model is as it was")
-                replace(source, calibration=calibration).save(args.model.expanduser())
-            print(json.dumps(metrics, indent=1) if args.json else score_table(metrics))
+        if encoder:
+            scored = evaluate(benchmark, encoder, args.rerank)
+        else:
+            scored = score_features(benchmark, load_features(args.features, benchmark.paths), device, args.rerank)
+    if not cli.is_first_process():
+        return
+    if args.save_features:
+        save_features(args.save_features, benchmark.paths, scored.features)
+    if args.calibrate and encoder:
+        if not scored.calibration:
+            raise UserError(f"{args.data} has too few test images to calibrate on; the model is as it was")
+        replace(encoder.model, calibration=scored.calibration).save(args.model.expanduser())
+    print(json.dumps(scored.metrics, indent=1) if args.json else score_table(scored.metrics))
+    if args.figures:
+        _draw(args.figures, benchmark, encoder.model if encoder else None, scored)
 
 
 if __name__ == "__main__":

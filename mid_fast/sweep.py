@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jsonargparse import ArgumentParser
 
@@ -13,6 +13,7 @@ from mid_fast.experiments.tables import RECIPE_AS_GIVEN, TABLES
 from mid_fast.runtime import cli
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import write_json
+from mid_fast.scoring.results import Metrics
 from mid_fast.settings import recipes
 from mid_fast.settings.config import SYNTHETIC
 from mid_fast.training import resolving
@@ -44,7 +45,8 @@ def _text(summary: list[dict[str, Any]]) -> str:
         | {f"paper {name}": f"{value:.2f}" for name, value in (entry["paper"] or {}).items()}
         for entry in summary
     ]
-    return f"Scores in percent; {conditions(summary[0])}.\n{tabulate(rows, 'keys', disable_numparse=True)}"
+    table = tabulate(rows, "keys", disable_numparse=True)
+    return f"Scores in percent; {conditions(cast('Metrics', summary[0]))}.\n{table}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

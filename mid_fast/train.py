@@ -1,11 +1,11 @@
 """Train MID. With no arguments, trains a small demo on synthetic figures."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jsonargparse import ArgumentParser
 
 from mid_fast.runtime import cli
+from mid_fast.scoring.results import Metrics
 from mid_fast.settings import recipes
 from mid_fast.training.trainer import Trainer
 
@@ -24,7 +24,7 @@ def _parser() -> ArgumentParser:
     return recipes.add_settings(parser)
 
 
-def main(argv: Sequence[str] | None = None) -> dict[str, Any] | None:
+def main(argv: Sequence[str] | None = None) -> Metrics | None:
     """Runs the command, and returns what `Trainer.fit` does."""
     trainer = Trainer(**_parser().parse_args(argv, defaults=False).as_dict())
     metrics = trainer.fit()

@@ -64,7 +64,7 @@ def test_the_datasets_own_evaluators_agree(name, tmp_path, scores):
             for q, g in setting.trials
         ]
         drop_in = 100 * np.mean([[*cmc[[0, 4, 9, 19]], mean_ap, mean_inp] for cmc, mean_ap, mean_inp in trials], 0)
-        for key, value in zip(scoring.METRICS, drop_in, strict=True):
+        for key, value in zip(scoring.SCORE_NAMES, drop_in, strict=True):
             assert value == pytest.approx(expected[setting.name].get(key, actual[setting.name][key]), abs=0.01), key
 
 

@@ -18,6 +18,7 @@ from PIL import Image
 
 from benchmarks.dense_rerank import dense_distances
 from mid_fast import Encoder, export, search
+from mid_fast.reporting.figures.catalogue import KINDS
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import rerank
 from mid_fast.serving import nearest, onnx_export
@@ -192,10 +193,12 @@ def test_the_report_is_self_contained_and_names_stay_text(people, tmp_path):
     tags, texts, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, attributes: tags.append((tag, dict(attributes))), texts.append
     page.feed((train(data, tmp_path / "run", "--report", "true") / "report.html").read_text(encoding="utf-8"))
-    assert name in texts
+    assert any(text.startswith(f"test/{name}2/infrared") for text in texts)
     assert "script" not in [tag for tag, _ in tags]
     assert all(attributes["src"].startswith("data:image/") for tag, attributes in tags if tag == "img")
-    assert {"hit", "miss", "agent", "plain mixup", "CMC (%)"} <= {attributes.get("alt") for _, attributes in tags}
+    assert {kind.title for kind in KINDS} | {"Network losses", "Visible share"} <= {
+        attributes.get("alt") for _, attributes in tags
+    }
 
 
 def test_tensorboard_has_the_log(run):
@@ -204,6 +207,9 @@ def test_tensorboard_has_the_log(run):
     assert [
         e.value for e in events.EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     ] == pytest.approx(logged)
+    (score,) = events.EventAccumulator(str(run / "tensorboard")).Reload().Scalars("infrared_to_visible/mAP")
+    result = json.loads((run / "metrics.json").read_text())["results"]["infrared_to_visible"]
+    assert (score.step, score.value) == (2, pytest.approx(result["mAP"]))
 
 
 def test_the_guides_commands_run(tmp_path):

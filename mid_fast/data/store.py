@@ -2,7 +2,6 @@
 
 import hashlib
 import mmap
-import os
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,19 +12,10 @@ from tqdm import tqdm
 
 from mid_fast.data.images import DECODING_VERSION, all_or_error, decode_each, digest, resized
 from mid_fast.runtime.errors import UserError
-from mid_fast.runtime.files import cache_folder, remove_partial, replacing
+from mid_fast.runtime.files import cache_folder, file_stamp, remove_partial, replacing
 
 # Of the picture as it was decoded, and of the pixels here.
 _MARKS = np.dtype([("digest", "<u8"), ("checksum", "<u4")])
-
-
-def file_stamp(path: str) -> tuple[int, int, int]:
-    """Changes whenever the file does: the change time moves even if a copy puts the modification time back."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path for each image would double the time of a start)
-    except OSError:
-        return 0, 0, 0  # decoding will name it, with every other bad file
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _hash(lines: Iterable[object]) -> str:

@@ -10,6 +10,13 @@ from mid_fast.model.backends.eager import Eager
 from mid_fast.model.timm_backbone import TimmBackbone
 from mid_fast.settings.config import Config
 from mid_fast.settings.groups import NetworkSettings
+from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
+
+
+def normalised_images(pixels: Tensor) -> Tensor:
+    """(N, H, W, 3) uint8 → the network's input: (N, 3, H, W) float32, channels-last."""
+    mean, std = pixels.new_tensor([PIXEL_MEAN, PIXEL_STD], dtype=torch.float32)
+    return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
 
 
 class PartHead(nn.Module):

@@ -51,6 +51,15 @@ def rank_metrics(
     return RankMetrics(*torch.ops.mid_fast.rank_metrics(as_tensor(scores).detach(), *labels, *rules))
 
 
+def kept_pairs(
+    match: Tensor, query_cameras: Tensor | None, gallery_cameras: Tensor | None, drop_whole_camera: bool
+) -> Tensor:
+    """The camera rule: which of the (..., Q, G) pairs are ranked, given which are of one identity."""
+    if query_cameras is None or gallery_cameras is None:
+        return torch.ones_like(match)
+    return ~((query_cameras[..., :, None] == gallery_cameras[..., None, :]) & (match | drop_whole_camera))
+
+
 def rank_metrics_reference(
     scores: Tensor,
     query_ids: Tensor,
@@ -64,9 +73,7 @@ def rank_metrics_reference(
 ) -> RankMetrics:
     """`rank_metrics` by sorting, in plain torch."""
     match = (query_ids[..., :, None] == gallery_ids[..., None, :]).expand(scores.shape)
-    kept = torch.ones_like(match)
-    if query_cameras is not None and gallery_cameras is not None:
-        kept = ~((query_cameras[..., :, None] == gallery_cameras[..., None, :]) & (match | drop_whole_camera))
+    kept = kept_pairs(match, query_cameras, gallery_cameras, drop_whole_camera)
     order = scores.argsort(dim=-1, descending=not distances, stable=True)
     kept = kept.gather(-1, order)
     match = match.gather(-1, order) & kept

@@ -1,32 +1,47 @@
 """Scores as text."""
 
-from typing import Any
-
 from tabulate import tabulate
 
-_SHOWN = "rank1", "rank5", "rank10", "rank20", "mAP", "mINP"
+from mid_fast.scoring.results import SCORE_NAMES, Metrics, ThresholdSummary
+
+COLUMNS = {
+    "setting": "Who queries, and what is in the gallery. Scores compare only within one setting and draw.",
+    "draw": "How the gallery was chosen. With several trials, a score is their mean ± their standard deviation.",
+    "rank1 to rank20": "The percent of queries with a true match among their first 1, 5, 10 or 20 results.",
+    "mAP": "Mean average precision, in percent: how high all of a query's true matches rank.",
+    "mINP": "Mean inverse negative penalty, in percent: how high a query's hardest true match ranks.",
+    "queries, skipped": "The number of queries, and of those among them that have no match and are in no score.",
+    "gallery": "The number of images, or tracks, that each query is ranked against.",
+}
 
 
-def conditions(metrics: dict[str, Any]) -> str:
+def conditions(metrics: Metrics) -> str:
+    """The words that must go with any of these scores."""
     switch = {True: "on", False: "off", None: "unknown"}
     epoch = "unknown" if metrics["epoch"] is None else f"{metrics['epoch']:g}"
     adapted = f"; the model was adapted to {metrics['adapted_to']} of these images" if metrics.get("adapted_to") else ""
     return f"epoch {epoch}, flip {switch[metrics['flip']]}, re-ranking {switch[metrics['rerank']]}{adapted}"
 
 
-def score_rows(metrics: dict[str, Any]) -> list[dict[str, str]]:
+def score_rows(metrics: Metrics) -> list[dict[str, str]]:
+    """A row for each setting, by column."""
     return [
         {
             "setting": name,
             "draw": result["draw"],
-            **{m: f"{result[m]:.2f}" + (f" ±{result['std'][m]:.2f}" if result["trials"] > 1 else "") for m in _SHOWN},
-            **{count: str(result[count]) for count in ("queries", "skipped", "gallery")},
+            **{
+                m: f"{result[m]:.2f}" + (f" ±{result['std'][m]:.2f}" if result["trials"] > 1 else "")
+                for m in SCORE_NAMES
+            },
+            "queries": str(result["queries"]),
+            "skipped": str(result["skipped"]),
+            "gallery": str(result["gallery"]),
         }
         for name, result in metrics["results"].items()
     ]
 
 
-def _threshold_line(pair: str, found: dict[str, Any] | None) -> str:
+def _threshold_line(pair: str, found: ThresholdSummary | None) -> str:
     if found is None:
         return f"{pair}: there is too little data for a search's threshold."
     return (
@@ -35,19 +50,25 @@ def _threshold_line(pair: str, found: dict[str, Any] | None) -> str:
     )
 
 
-def score_table(metrics: dict[str, Any]) -> str:
+def threshold_lines(metrics: Metrics) -> list[str]:
+    """For each direction, what a search's threshold would keep."""
+    return [_threshold_line(*item) for item in metrics["thresholds"].items()]
+
+
+def score_table(metrics: Metrics) -> str:
+    """What the commands print."""
     table = tabulate(score_rows(metrics), "keys", disable_numparse=True)
-    thresholds = (_threshold_line(*item) for item in metrics["thresholds"].items())
-    return "\n".join([f"Scores in percent; {conditions(metrics)}.", table, *thresholds])
+    return "\n".join([f"Scores in percent; {conditions(metrics)}.", table, *threshold_lines(metrics)])
 
 
-def before_and_after(metrics: dict[str, Any]) -> list[str]:
+def before_and_after(metrics: Metrics) -> list[str]:
     """A line for each setting that was also scored before training."""
     lines = []
     for setting, before in metrics.get("untrained", {}).items():
         after = metrics["results"][setting]
+        pairs = {"rank1": (before["rank1"], after["rank1"]), "mAP": (before["mAP"], after["mAP"])}
         changes = ", ".join(
-            f"{name} {before[name]:.2f} before training and {after[name]:.2f} after" for name in ("rank1", "mAP")
+            f"{name} {old:.2f} before training and {new:.2f} after" for name, (old, new) in pairs.items()
         )
         lines.append(f"{setting}: {changes}{'. Training made it worse.' * (after['mAP'] < before['mAP'])}")
     return lines

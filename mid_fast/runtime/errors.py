@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Bad input or a bad setting. The commands print the message alone, with no traceback."""
 
 
+class MissingExtra(UserError):
+    """An optional package is absent or broken. The message says how to install it."""
+
+
 def some(items: Iterable[object], most: int = 8) -> str:
     """The first few items and a count of the rest, for a message."""
     names = [str(item) for item in items]
@@ -22,9 +26,9 @@ def needs(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UserError(f"{purpose} needs the package {error.name}: {install}") from None
+        raise MissingExtra(f"{purpose} needs the package {error.name}: {install}") from None
     except (ImportError, RuntimeError) as error:  # as when torchvision was built for another torch
-        raise UserError(
+        raise MissingExtra(
             f"{purpose} needs a package that is installed but cannot be imported ({error}). Install torch and the "
             f"packages built for it from one index, or make a new environment and {install}"
         ) from None

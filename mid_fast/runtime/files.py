@@ -27,6 +27,15 @@ def read_text(path: Path) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
+def file_stamp(path: str) -> tuple[int, int, int]:
+    """Changes whenever the file does: the change time moves even if a copy puts the modification time back."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each image would double the time of a start)
+    except OSError:
+        return 0, 0, 0  # decoding will name it, with every other bad file
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @contextmanager
 def _in_use(scratch: Path) -> Iterator[None]:
     """Raises BlockingIOError if another writer holds `scratch`. The system lets go however a process ends."""

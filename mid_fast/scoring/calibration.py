@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mid_fast.data.layouts import Sample
+from mid_fast.scoring.results import ThresholdSummary
 from mid_fast.settings.modality import MODALITIES
 
 Calibration = dict[str, Any]  # by `pair_name`; plain JSON
@@ -131,9 +132,9 @@ def threshold(calibration: Calibration, pair: str, rate: float, entries: int, tr
     return Threshold(standing, float(keeps))
 
 
-def summary(calibration: Calibration, rate: float = 0.1) -> dict[str, Any]:
+def summary(calibration: Calibration, rate: float = 0.1) -> dict[str, ThresholdSummary | None]:
     """For each direction, what that rate keeps in a gallery like the calibration's; None if it is unknown."""
-    kept: dict[str, Any] = {}
+    kept: dict[str, ThresholdSummary | None] = {}
     for pair in (pair_name(*order) for order in (MODALITIES[::-1], MODALITIES)):
         try:
             size = calibration[pair]["galleries"][-1]["size"]

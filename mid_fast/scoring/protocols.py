@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mid_fast.data.layouts import Dataset, Llcm, Manifest, RegDB, Sample, Sysu
+from mid_fast.ops.ranking import kept_pairs
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.modality import INFRARED, VISIBLE
 
@@ -43,6 +44,14 @@ class Setting:
     identity_cmc: bool = False
     cameras: np.ndarray | None = None  # for each sample; see `rank_metrics`
     drop_whole_camera: bool = False
+
+    def kept(self, ids: np.ndarray, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+        """(queries, gallery): the pairs of those samples that the camera rule leaves in."""
+        cameras = [
+            None if self.cameras is None else torch.from_numpy(self.cameras[side]) for side in (queries, gallery)
+        ]
+        match = torch.from_numpy(ids[queries, None] == ids[gallery])
+        return kept_pairs(match, cameras[0], cameras[1], self.drop_whole_camera).numpy()
 
 
 @dataclass(frozen=True)
@@ -83,17 +92,15 @@ def protocol_for(dataset: Dataset, samples: list[Sample], validation: bool = Fal
     protocol = Protocol(samples, list(settings), tracks)
     ids = protocol.identities()
     for setting in protocol.settings:
-        if not all(_has_valid_query(trial, ids, setting.cameras) for trial in setting.trials):
+        if not all(_has_valid_query(setting, trial, ids) for trial in setting.trials):
             where = "in the gallery" if setting.cameras is None else "under another camera than its own"
             raise UserError(f"{dataset.source} has no valid query for {setting.name}: none has a match {where}")
     return protocol
 
 
-def _has_valid_query(trial: Trial, ids: np.ndarray, cameras: np.ndarray | None) -> bool:
-    for query in trial.queries[np.isin(ids[trial.queries], ids[trial.gallery])]:
-        if cameras is None or (cameras[trial.gallery[ids[trial.gallery] == ids[query]]] != cameras[query]).any():
-            return True
-    return False
+def _has_valid_query(setting: Setting, trial: Trial, ids: np.ndarray) -> bool:
+    queries = trial.queries[np.isin(ids[trial.queries], ids[trial.gallery])]
+    return any(setting.kept(ids, q, trial.gallery[ids[trial.gallery] == ids[q]]).any() for q in queries[:, None])
 
 
 def _all_of(samples: list[Sample], modality: str) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,8 @@ from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.protocols import Protocol, Setting
 from mid_fast.scoring.rerank import reranked_blocks
+from mid_fast.scoring.results import RANKS, SCORE_NAMES, Result
 
-RANKS = 1, 5, 10, 20
-METRICS = (*(f"rank{rank}" for rank in RANKS), "mAP", "mINP")
 FALSE_MATCH_RATE = 0.01
 _SAME = 1e-7  # a squared distance that float32 cosines cannot tell from 0
 _SCORES_AT_ONCE = 1 << 22  # 16 MB: a block stays in the cache for all the trials that read it
@@ -38,7 +37,7 @@ def means_over_queries(ap: np.ndarray, inp: np.ndarray, first_rank: np.ndarray, 
     return Means(cmc, float(ap.sum(dtype=float)) / valid, float(inp.sum(dtype=float)) / valid, int(counts[0]))
 
 
-def score(protocol: Protocol, features: Tensor, rerank: bool = False) -> dict[str, dict[str, Any]]:
+def score(protocol: Protocol, features: Tensor, rerank: bool = False) -> dict[str, Result]:
     """Each setting's results, in percent. `features` has a row for each sample, and ranking runs on its device."""
     device, ids = features.device, torch.from_numpy(protocol.identities()).to(features.device)
     features = protocol.as_ranked(features)
@@ -114,7 +113,7 @@ def _rank_group(
             yield setting, number, torch.stack([*metrics, strangers.index_select(0, place).amax(0), true])
 
 
-def _summary(setting: Setting, outcomes: list[Tensor]) -> dict[str, Any]:
+def _summary(setting: Setting, outcomes: list[Tensor]) -> Result:
     values, curves, skipped = [], [], []
     arrays = [outcome.cpu().numpy() for outcome in outcomes]
     for ap, inp, first_rank, *_ in arrays:
@@ -127,9 +126,15 @@ def _summary(setting: Setting, outcomes: list[Tensor]) -> dict[str, Any]:
     threshold = np.nextafter(strangers[int(FALSE_MATCH_RATE * len(strangers))], np.float32(2))
     true = np.concatenate([outcome[4][outcome[2] != 0] for outcome in arrays])
     percent = 100 * np.array(values)
+    rank1, rank5, rank10, rank20, mean_ap, mean_inp = percent.mean(0).tolist()
     return {
-        **dict(zip(METRICS, percent.mean(0).tolist(), strict=True)),
-        "std": dict(zip(METRICS, percent.std(0).tolist(), strict=True)),
+        "rank1": rank1,
+        "rank5": rank5,
+        "rank10": rank10,
+        "rank20": rank20,
+        "mAP": mean_ap,
+        "mINP": mean_inp,
+        "std": dict(zip(SCORE_NAMES, percent.std(0).tolist(), strict=True)),
         "draw": setting.draw,
         "trials": len(setting.trials),
         "queries": len(setting.trials[0].queries),

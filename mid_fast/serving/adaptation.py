@@ -23,13 +23,13 @@ from mid_fast.data.provenance import packed, unpacked
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.decomposition import OwnNorms
 from mid_fast.model.layers import ConvNorm
-from mid_fast.model.network import Network
+from mid_fast.model.network import Network, normalised_images
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.serving.gallery import is_index
 from mid_fast.serving.index_file import IndexFile
-from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
+from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger(__name__)
 
@@ -91,14 +91,13 @@ def _sample(crops: Iterator[Crop]) -> dict[str, list[Crop]]:
 def _estimate(network: Network, modality: str, pixels: Sequence[np.ndarray]) -> None:
     """Sets the running statistics of the norms that are in training mode to their means over batches of `pixels`."""
     device, rows = network.classifiers.device, slice(m := MODALITIES.index(modality), m + 1)
-    mean, std = (torch.tensor(values, device=device) for values in (PIXEL_MEAN, PIXEL_STD))
     batches, backend = np.array_split(np.arange(len(pixels)), max(len(pixels) // _BATCH, 1)), Eager()
     norms: list[Any] = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]
     for count, batch in enumerate(tqdm(batches, f"Adapting to {modality}", leave=False, disable=None), 1):
         images = torch.from_numpy(np.stack([pixels[index] for index in batch])).to(device)
         for averaging in backend, *norms:
             averaging.momentum = 1 / count
-        maps = network.backbone.early(((images / 255 - mean) / std).permute(0, 3, 1, 2), rows, backend)
+        maps = network.backbone.early(normalised_images(images), rows, backend)
         network.features(maps, rows, backend)
 
 

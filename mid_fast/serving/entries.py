@@ -13,8 +13,8 @@ import numpy as np
 from mid_fast.data.footage import pictures_at
 from mid_fast.data.images import digest, read_picture
 from mid_fast.data.listing import images_below
-from mid_fast.data.store import file_stamp
 from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import file_stamp
 
 Time = datetime | float | None  # a float is seconds from a video's first frame
 

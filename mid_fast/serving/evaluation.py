@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,17 +12,48 @@ from mid_fast.data.images import all_or_error, decode_each, digest, load_many
 from mid_fast.data.layouts import Dataset, RegDB, Sample, detect_layout, open_dataset
 from mid_fast.data.provenance import refuse_leak, unpacked
 from mid_fast.data.splits import announced
-from mid_fast.model.saved import SavedModel
 from mid_fast.runtime import processes
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.scoring import calibration
-from mid_fast.scoring.features import load_features, save_features
 from mid_fast.scoring.protocols import Protocol, protocol_for
+from mid_fast.scoring.results import Metrics
 from mid_fast.scoring.scores import score
 from mid_fast.serving.encoder import Encoder
 from mid_fast.settings.modality import MODALITIES
 
-PixelSource = Callable[[list[str]], Iterable[np.ndarray]]
+PixelSource = Callable[[list[str]], Iterable[np.ndarray]]  # from samples' paths to their pixels at the model's size
+
+
+class Benchmark(NamedTuple):
+    """The people to score, and how."""
+
+    dataset: Dataset
+    protocol: Protocol
+
+    @classmethod
+    def open(cls, root: Path, trial: int | None = None, trained_trial: int = 1) -> "Benchmark":
+        """A dataset's test split. RegDB's `trial` defaults to the one that the model was trained on."""
+        if trial is None:
+            trial = trained_trial if detect_layout(root) is RegDB else 1
+        dataset = open_dataset(root, trial)
+        return cls(dataset, protocol_for(dataset, announced(dataset, "test", dataset.test())))
+
+    @property
+    def paths(self) -> list[str]:
+        """Of its samples, relative to the dataset's root."""
+        return [sample.path for sample in self.protocol.samples]
+
+    def from_files(self, size: tuple[int, int]) -> PixelSource:
+        """Decodes the dataset's images as they are asked for."""
+        return lambda paths: load_many((f"{self.dataset.root}/{path}" for path in paths), size)
+
+
+class Scored(NamedTuple):
+    """The scores, the embeddings that gave them, and the thresholds that they can vouch for."""
+
+    metrics: Metrics
+    features: np.ndarray
+    calibration: calibration.Calibration
 
 
 def embed(encoder: Encoder, samples: list[Sample], pixels: PixelSource) -> np.ndarray:
@@ -38,78 +69,54 @@ def embed(encoder: Encoder, samples: list[Sample], pixels: PixelSource) -> np.nd
     return features
 
 
-class Scored(NamedTuple):
-    metrics: dict[str, Any]  # the content of `metrics.json`
-    features: np.ndarray
-    calibration: calibration.Calibration
-
-
 def score_features(
-    dataset: Dataset,
-    protocol: Protocol,
+    benchmark: Benchmark,
     features: np.ndarray,
     device: torch.device,
-    rerank: bool,
+    rerank: bool = False,
     as_searched: Callable[[list[Sample]], np.ndarray] | None = None,
 ) -> Scored:
     """`as_searched` embeds the calibration's samples, where a search would not give these `features`."""
+    dataset, protocol = benchmark
     results = score(protocol, torch.from_numpy(features).to(device), rerank)
     rows = calibration.calibration_rows(protocol.samples)
     samples = [protocol.samples[row] for row in rows]
     found = calibration.calibrate(samples, as_searched(samples) if as_searched else features[rows])
-    metrics = {
-        "results": results,
-        "dataset": dataset.name,
-        "trial": dataset.trial if isinstance(dataset, RegDB) else None,
-    }
-    unknown = dict.fromkeys(("epoch", "flip", "adapted_to"))
-    return Scored(metrics | unknown | {"rerank": rerank, "thresholds": calibration.summary(found)}, features, found)
+    metrics = Metrics(
+        results=results,
+        dataset=dataset.name,
+        trial=dataset.trial if isinstance(dataset, RegDB) else None,
+        epoch=None,
+        flip=None,
+        adapted_to=None,
+        rerank=rerank,
+        thresholds=calibration.summary(found),
+    )
+    return Scored(metrics, features, found)
 
 
-def score_model(
-    dataset: Dataset, protocol: Protocol, encoder: Encoder, pixels: PixelSource, rerank: bool = False
-) -> Scored:
+def score_encoder(benchmark: Benchmark, encoder: Encoder, pixels: PixelSource, rerank: bool = False) -> Scored:
+    """The caller must have checked that the model has not trained on these people."""
+
     def without_flip(samples: list[Sample]) -> np.ndarray:
         return embed(Encoder(encoder.model, str(encoder.device)), samples, pixels)
 
-    features = embed(encoder, protocol.samples, pixels)
-    scored = score_features(dataset, protocol, features, encoder.device, rerank, without_flip if encoder.flip else None)
+    features = embed(encoder, benchmark.protocol.samples, pixels)
+    scored = score_features(benchmark, features, encoder.device, rerank, without_flip if encoder.flip else None)
     if encoder.flip:  # a search does not flip, so no threshold may come from these embeddings
         for result in scored.metrics["results"].values():
-            result |= dict.fromkeys(("min_score", "min_score_keeps"))
-    scored.metrics.update(epoch=encoder.model.epoch, flip=encoder.flip, adapted_to=0)
+            result["min_score"] = result["min_score_keeps"] = None
+    scored.metrics.update({"epoch": encoder.model.epoch, "flip": encoder.flip, "adapted_to": 0})
     return scored
 
 
-def evaluate(
-    root: Path,
-    source: SavedModel | Path,
-    device: torch.device,
-    trial: int | None = None,
-    flip: bool = False,
-    rerank: bool = False,
-    keep_features: Path | None = None,
-) -> Scored:
-    """Scores a model, or the feature file at `source`, on the test split. RegDB's trial defaults to the model's."""
-    if trial is None:
-        trial = source.config.trial if isinstance(source, SavedModel) and detect_layout(root) is RegDB else 1
-    dataset = open_dataset(root, trial)
-    protocol = protocol_for(dataset, announced(dataset, "test", dataset.test()))
-    paths = [sample.path for sample in protocol.samples]
-
-    if isinstance(source, Path):
-        scored = score_features(dataset, protocol, load_features(source, paths), device, rerank)
-    else:
-        if missing := [path for path in paths if not (dataset.root / path).is_file()]:
-            raise UserError(f"{len(missing)} test images are missing from {dataset.root}: {some(missing)}")
-        digests = np.fromiter(all_or_error(decode_each((dataset.root / path for path in paths), digest)), np.uint64)
-        refuse_leak(source.trained_on, dataset, protocol.samples, digests)
-
-        def pixels(part: list[str]) -> Iterable[np.ndarray]:
-            return load_many((dataset.root / path for path in part), source.config.size)
-
-        scored = score_model(dataset, protocol, Encoder(source, str(device), flip=flip), pixels, rerank)
-        scored.metrics["adapted_to"] = int(np.isin(digests, unpacked(source.adapted_to)).sum())
-    if keep_features:
-        processes.on_first(lambda: save_features(keep_features, paths, scored.features))
+def evaluate(benchmark: Benchmark, encoder: Encoder, rerank: bool = False) -> Scored:
+    """Scores a model on the dataset's files, unless it has trained on any of them or their people."""
+    dataset, paths = benchmark.dataset, benchmark.paths
+    if missing := [path for path in paths if not (dataset.root / path).is_file()]:
+        raise UserError(f"{len(missing)} test images are missing from {dataset.root}: {some(missing)}")
+    digests = np.fromiter(all_or_error(decode_each((dataset.root / path for path in paths), digest)), np.uint64)
+    refuse_leak(encoder.model.trained_on, dataset, benchmark.protocol.samples, digests)
+    scored = score_encoder(benchmark, encoder, benchmark.from_files(encoder.size), rerank)
+    scored.metrics["adapted_to"] = int(np.isin(digests, unpacked(encoder.model.adapted_to)).sum())
     return scored

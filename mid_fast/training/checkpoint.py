@@ -13,6 +13,7 @@ from mid_fast.data.store import ImageStore
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.runtime.run_folder import CHECKPOINT_FILE
+from mid_fast.scoring.results import Result
 from mid_fast.settings.config import config_from_json, refuse_other_settings
 
 
@@ -30,7 +31,7 @@ class Progress:
     log: list[dict[str, Any]] = field(default_factory=list)
     loss_scale: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)
-    untrained: dict[str, Any] | None = None
+    untrained: dict[str, Result] | None = None
     extra_losses: list[str] = field(default_factory=list)  # their names
 
 

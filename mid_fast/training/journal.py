@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from mid_fast.runtime import hardware, processes
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring.scores import METRICS
+from mid_fast.scoring.results import SCORE_NAMES, Metrics
 from mid_fast.settings.departures import departures
 from mid_fast.training.objective import STATISTICS
 from mid_fast.training.stepper import Stepper
@@ -110,11 +110,11 @@ class Journal:
                 self._board.add_scalar(name, value, epoch)
         return {"epoch": epoch, "steps": steps, "step": epoch * steps, **scalars, "ratios": ratios}
 
-    def scored(self, metrics: dict[str, Any]) -> None:
+    def scored(self, metrics: Metrics) -> None:
         """Gives TensorBoard the final scores, and those from before training as epoch 0's."""
         if not self._board:
             return
         for epoch, results in (0, metrics.get("untrained", {})), (self._config.epochs, metrics["results"]):
             for setting, result in results.items():
-                for name in METRICS:
+                for name in SCORE_NAMES:
                     self._board.add_scalar(f"{setting}/{name}", result[name], epoch)

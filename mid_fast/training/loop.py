@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,8 +22,9 @@ from mid_fast.runtime import processes
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import write_json, write_text
 from mid_fast.runtime.run_folder import CHECKPOINT_FILE, CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
+from mid_fast.scoring.results import Metrics
 from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.evaluation import Scored, score_model
+from mid_fast.serving.evaluation import Benchmark, Scored, score_encoder
 from mid_fast.settings.config import Config
 from mid_fast.settings.recipes import to_yaml
 from mid_fast.training import checkpoint
@@ -85,7 +85,7 @@ class Loop:
     def _total_steps(self) -> int:
         return self.config.epochs * self.stepper.steps_per_epoch
 
-    def train(self, callbacks: Sequence[Callback] = ()) -> dict[str, Any] | None:
+    def train(self, callbacks: Sequence[Callback] = ()) -> Metrics | None:
         """Trains to the last epoch, and returns the scores if there is anything to score."""
         processes.on_first(lambda: write_text(self.folder / CONFIG_FILE, to_yaml(self.config)))
         extended = self.progress.step < self._total_steps
@@ -103,24 +103,31 @@ class Loop:
                 processes.on_first(self._write_results)
             return self._conclude(extended)
 
-    def _conclude(self, extended: bool) -> dict[str, Any] | None:
+    def _conclude(self, extended: bool) -> Metrics | None:
         """Scores the trained model, and writes what follows from the scores."""
-        metrics, features, calibration = self.score() if self.data.protocol else (None, None, None)
-        if calibration:
-            processes.on_first(lambda: replace(self.model(), calibration=calibration).save(self.folder))
+        scored = self.score() if self.data.protocol else None
+        if scored and scored.calibration:
+            processes.on_first(lambda: replace(self.model(), calibration=scored.calibration).save(self.folder))
         if extended:  # only now, so that an extension that fails costs nothing
             processes.on_first(self._remove_old_scores)
-        if metrics:
-            metrics |= {"untrained": self.progress.untrained} if self.progress.untrained else {}
-            processes.on_first(lambda: write_json(self.folder / METRICS_FILE, metrics))
-            self.journal.scored(metrics)
+        if scored:
+            if self.progress.untrained:
+                scored.metrics["untrained"] = self.progress.untrained
+            processes.on_first(lambda: write_json(self.folder / METRICS_FILE, scored.metrics))
+            self.journal.scored(scored.metrics)
         if self.config.report:
-            from mid_fast.training.report import write_report
+            processes.on_first(lambda: self.write_report(scored))
+        return scored.metrics if scored else None
 
-            processes.on_first(
-                lambda: write_report(self.folder, self.model(), self.data, self.progress.log, metrics, features)
-            )
-        return metrics
+    def write_report(self, scored: Scored | None) -> None:
+        """It shows the people who were scored or, if there are none, some who were trained on."""
+        from mid_fast.reporting.figures.subject import Subject
+        from mid_fast.reporting.report import write_report  # imports matplotlib
+
+        data = self.data
+        samples = data.protocol.samples if data.protocol else data.train
+        subject = Subject(samples, data.pixels, self.model(), data.protocol, scored)
+        write_report(self.folder, subject, self.progress.log, self.progress.extra_losses)
 
     def _note_kernels(self) -> None:
         tuner = self.stepper.tuner
@@ -213,4 +220,4 @@ class Loop:
         assert data.protocol
         encoder = Encoder(self.model(), str(self.device), flip=self.config.test_flip)
         with use_kernels(self.stepper.route.tuner):
-            return score_model(data.dataset, data.protocol, encoder, data.pixels)
+            return score_encoder(Benchmark(data.dataset, data.protocol), encoder, data.pixels)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mid_fast.runtime import cli
 from mid_fast.runtime.errors import UserError, out_of_memory
 from mid_fast.runtime.run_folder import CONFIG_FILE, claim, new_folder
+from mid_fast.scoring.results import Metrics
 from mid_fast.settings import recipes
 from mid_fast.settings.config import refuse_other_settings
 from mid_fast.training.resolving import resolve
@@ -80,7 +81,7 @@ class Trainer:
         if self.out and before:
             refuse_other_settings(self.out, before, self.config)
 
-    def fit(self) -> dict[str, Any] | None:
+    def fit(self) -> Metrics | None:
         """Trains to the last epoch. After an interruption, calling it again goes on from the checkpoint.
 
         Trainers in several threads of one process take turns.
