@@ -83,6 +83,7 @@ setup(
         "timm": TIMM,
         "figures": FIGURES,
         "all": ALL,
+        "benchmarks": [*TEST, "faiss-cpu", "openvino"],
         "test": TEST,
         "dev": [*TEST, "ruff", "mypy", "types-PyYAML", "types-tabulate", "types-tqdm"],
     },

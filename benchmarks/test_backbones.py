@@ -32,6 +32,5 @@ def test_a_decomposed_step(name, norm, device, note):
             stepper.totals.cpu()
             seconds.append(time.perf_counter() - started)
     decomposed, plain = (1000 * statistics.median(seconds[1:]) for seconds in times)
-    note(
-        f"timm/{name}, {norm} norms ({device}): {decomposed:.0f} ms, undecomposed {plain:.0f}: {decomposed / plain:.2f}×"
-    )
+    times = f"{decomposed:.0f} ms, undecomposed {plain:.0f}"
+    note(f"timm/{name}, {norm} norms ({device}): {times}, which is {decomposed / plain:.2f}×")

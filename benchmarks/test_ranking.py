@@ -1,8 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from mid_fast import ops
+from mid_fast import metrics, ops
 
 CASES = {
     "3803×301": (3803, 301, 96),
@@ -22,19 +24,28 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("contender", ["mid_fast", "identity CMC", "sort"])
+CONTENDERS = "identity CMC, SYSU's camera rule", "identity CMC, LLCM's", "image CMC", "eval_sysu", "eval_llcm", "sort"
+
+
+@pytest.mark.parametrize("contender", CONTENDERS)
 @pytest.mark.parametrize("case", CASES)
 def test_rank_metrics(case, contender, device, measure, one_thread):
     queries, gallery, people = CASES[case]
     scores = torch.randn(queries, gallery, device=device) * ("equal" not in case)
     ids = torch.randint(people, (queries,), device=device), (torch.randperm(gallery) % people).to(device)
-    if contender != "sort":
-        name, function = contender, lambda: ops.rank_metrics(scores, *ids, identity_cmc=contender != "mid_fast")
-    elif device.type == "cpu":
+    cameras = [torch.randint(1, 7, (count,), device=device) for count in (queries, gallery)]
+    rules = {"identity_cmc": True, "query_cameras": cameras[0], "gallery_cameras": cameras[1]}
+    rules = {} if contender == "image CMC" else rules | {"drop_whole_camera": "SYSU" in contender}
+    name, function = contender, lambda: ops.rank_metrics(scores, *ids, **rules)
+    if contender.startswith("eval_"):
+        if device.type == "cuda":
+            pytest.skip("it reads its means back, which the GPU's timing cannot hold")
+        function = partial(getattr(metrics, contender), *(x.numpy() for x in (scores, *ids, *cameras)))
+    elif contender == "sort" and device.type == "cpu":
         name, function = "numpy.argsort alone", lambda: np.argsort(scores.numpy(), axis=1)
-    else:
-        name, function = "sort-based torch", lambda: ops.rank_metrics_reference(scores, *ids)
-    measure(f"rank_metrics {case} ({device})", name, function, 5, device)
+    elif contender == "sort":
+        name, function = "sort-based torch", lambda: ops.rank_metrics_reference(scores, *ids, **rules)
+    measure(f"rank_metrics {case} ({device})", name, function, 51 if gallery < 1000 else 7, device, memory=False)
 
 
 @pytest.mark.parametrize("contender", ["mid_fast", "sort-based torch"])

@@ -16,7 +16,6 @@ from mid_fast.model.saved import SavedModel
 from mid_fast.scoring.protocols import protocol_for
 from mid_fast.scoring.rerank import reranked_scores
 from mid_fast.scoring.scores import score
-from mid_fast.serving.nearest import top_matches
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 from tests.trees import write_sysu
@@ -51,21 +50,6 @@ def test_sysu_scores(contender, sysu, measure):
         else lambda: features[:3803] @ features[3803:].T
     )
     measure("SYSU-MM01, six settings × ten trials", contender, function, 3)
-
-
-@pytest.fixture(scope="module")
-def embeddings():
-    return F.normalize(torch.randn(200_000, 1792))
-
-
-@pytest.mark.parametrize("contender", ["mid_fast", "bare product"])
-@pytest.mark.parametrize("count", [1, 100])
-def test_search(count, contender, embeddings, measure):
-    queries = F.normalize(torch.randn(count, 1792))
-    function = (
-        (lambda: top_matches(queries, embeddings, 10)) if contender == "mid_fast" else lambda: queries @ embeddings.T
-    )
-    measure(f"search, {count} × 200,000", contender, function, 5)
 
 
 @pytest.mark.parametrize("contender", ["mid_fast", "dense, skipping zeros", "dense"])

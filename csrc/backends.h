@@ -5,6 +5,9 @@
 
 namespace mid_fast {
 
+// Below this many scores, waking a second thread costs more than it saves.
+constexpr int64_t kFewestScoresToShare = 1 << 14;
+
 template <class T>
 void rank_cpu(const RankProblem<T>& problem, int threads);
 void reward_cpu(const RewardProblem& problem, int threads);

@@ -3,10 +3,13 @@
 
 #include "backends.h"
 #include "tensor.h"
+#include "vectors.h"
 
 namespace py = pybind11;
 
 namespace mid_fast {
+
+void bind_search(py::module_& module);
 
 #ifndef MID_FAST_CUDA
 const char* cuda_obstacle() { return "this build has no CUDA kernels"; }
@@ -62,4 +65,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("rank_metrics", &mid_fast::rank_metrics);
   module.def("mixup_reward", &mid_fast::mixup_reward);
   module.def("cuda_obstacle", &mid_fast::cuda_obstacle);
+  module.def("allow_avx512", [](bool allowed) { mid_fast::avx512_allowed = allowed; });
+  mid_fast::bind_search(module);
 }

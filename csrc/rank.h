@@ -1,7 +1,8 @@
 // Ranking by counting, shared by the CPU and CUDA builds. A match's rank is one more than the number of
 // items ahead of it, and the metrics need nothing else, so the gallery is never sorted.
 //
-// A query is ranked by a Team: one thread on a CPU, one warp on a GPU. Every lane takes the same branches.
+// A query is ranked by a Team, whose lanes all take the same branches: one warp on a GPU, or one thread for the
+// reward on a CPU. For whole galleries a CPU has loops of its own, in rank_cpu.cpp, that fill the same Tally.
 #pragma once
 
 #include <cmath>
@@ -26,7 +27,7 @@ struct RankProblem {
   bool drop_all;  // drop everything from the query's camera, not only its own identity
   bool identity_cmc;
   T sign;  // -1 where the scores are distances
-  int* previous;  // scratch, (batches, gallery): the last earlier item of the same identity, or -1
+  int* previous;  // a GPU's scratch, (batches, gallery): the last earlier item of the same identity, or -1
   float *ap, *inp;
   int64_t* first_rank;
 };
@@ -47,14 +48,14 @@ struct Metrics {
 // Gathers the matches' ranks, in any order.
 struct Tally {
   double precision = 0;
-  int matches = 0, first = 0, first_item = -1, last = 0;
+  int matches = 0, first = 0, first_item = 0, last = 0;
 
   // `order` is the match's place among the matches, from 1.
   MID_SHARED void add(int item, int order, int rank) {
     precision += double(order) / rank;
     ++matches;
-    if (order == 1) first = rank, first_item = item;
-    if (rank > last) last = rank;
+    first += (order == 1) * rank, first_item += (order == 1) * item;  // a branch would be a coin toss
+    last = rank > last ? rank : last;
   }
   MID_SHARED Metrics metrics() const {
     if (!matches) return {0, 0, 0};

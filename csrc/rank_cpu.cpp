@@ -1,207 +1,260 @@
+// rank.h's counting, arranged for one thread with wide vectors: each row is copied once, as integer keys.
 #include <algorithm>
 #include <cstring>
 #include <limits>
 #include <numeric>
 #include <type_traits>
-#include <unordered_map>
 #include <vector>
 
 #include "backends.h"
-#include "reward.h"
-
-// One copy for each instruction set, picked when the module loads.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define MID_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default"), flatten))
-#else
-#define MID_VECTORISED
-#endif
+#include "rank_loops.h"
 
 namespace mid_fast {
 namespace {
 
-struct Thread {
-  static constexpr int size = 1, lane = 0;
-  int sum(int value) const { return value; }
-  int min(int value) const { return value; }
-  void sync() const {}
+// Counting makes a pass over the gallery for each match; past this many, counting digits is quicker.
+constexpr int kMostMatchesToCount = 256;
+
+int padded(int size) { return (size + kBlock - 1) / kBlock * kBlock; }
+
+// Numbers a gallery's labels from 0. std::unordered_map's look-ups would take a fifth of a small gallery's time.
+class Numbering {
+ public:
+  Numbering(const int64_t* labels, int size) : numbers(padded(size)) {
+    if (!labels) size = 0;
+    while ((int64_t(1) << bits_) < 4 * int64_t(size)) ++bits_;
+    table_.assign(size_t(1) << bits_, {0, -1});
+    for (int item = 0; item < size; ++item) {
+      auto& [label, number] = table_[place(labels[item])];
+      if (number < 0) label = labels[item], number = count++;
+      numbers[item] = number;
+    }
+  }
+  int number_of(int64_t label) const { return table_[place(label)].second; }  // -1 if the gallery lacks it
+
+  std::vector<int> numbers;  // of each item
+  int count = 0;
+
+ private:
+  size_t place(int64_t label) const {
+    size_t at = uint64_t(label) * 0x9E3779B97F4A7C15 >> (64 - bits_);
+    while (table_[at].second >= 0 && table_[at].first != label) at = (at + 1) & (table_.size() - 1);
+    return at;
+  }
+  int bits_ = 1;
+  std::vector<std::pair<int64_t, int>> table_;
 };
 
-// Counting makes a pass over the gallery for each match; past this many, counting digits is quicker.
-constexpr int kMostMatchesToCount = 160;
-// Below this many scores, waking a second thread costs more than it saves.
-constexpr int64_t kFewestScoresToShare = 1 << 14;
+// One batch's gallery, with each identity's items together: those of identity i are items[starts[i] to starts[i + 1]].
+struct Gallery {
+  Numbering identities, cameras;
+  std::vector<int> starts, items;
 
-// A query's scores, contiguous. Dropped items and the padding are NaN, which is ahead of nothing.
-template <class T>
-struct PackedRow {
-  const T* scores;
-  const int* previous;
-  int size;
-
-  T score(int item) const { return scores[item]; }
-  bool kept(int) const { return true; }
+  Gallery(const int64_t* ids, const int64_t* camera_ids, int size)
+      : identities(ids, size), cameras(camera_ids, size), starts(identities.count + 2), items(size) {
+    for (int item = 0; item < size; ++item) ++starts[identities.numbers[item] + 2];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (int item = 0; item < size; ++item) items[starts[identities.numbers[item] + 1]++] = item;
+  }
 };
 
 template <class T>
 class Ranker {
-  using Key = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  using Key = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+  using Digits = std::make_unsigned_t<Key>;
   struct Entry {
-    Key key;
+    Digits digits;
     int item;
   };
-  static constexpr int kBlock = 32;  // rows are padded to this, so that the counting loops have no scalar tail
-  static constexpr T kDropped = std::numeric_limits<T>::quiet_NaN();
+  static constexpr Key kDropped = std::numeric_limits<Key>::min();  // below every score's key, and so ahead of none
 
  public:
-  explicit Ranker(int gallery) : size_(gallery), scores_((gallery + kBlock - 1) / kBlock * kBlock, kDropped) {}
+  explicit Ranker(const RankProblem<T>& problem)
+      : p_(problem), size_(problem.gallery), padded_(padded(size_)), memory_(padded_ + kBlock, kDropped),
+        scratch_(padded_ + kBlock), seen_(size_, -1) {
+    keys_ = memory_.data() + -reinterpret_cast<uintptr_t>(memory_.data()) % 64 / sizeof(Key);  // on a cache line
+  }
 
-  // `last` is the gallery's last item of the query's identity, or -1.
-  MID_VECTORISED Metrics rank(const QueryRow<T>& row, int last, bool identity_cmc) {
-    T* scores = scores_.data();
-    const PackedRow<T> packed{scores, row.previous, size_};
-    if (row.stride == 1)
-      for (int item = 0; item < size_; ++item) scores[item] = row.sign * row.scores[item];
-    else
-      for (int item = 0; item < size_; ++item) scores[item] = row.score(item);
-    if (has_nan(Thread{}, packed)) return undefined_metrics();
-
-    if (row.cameras && row.drop_all) {
-      const int64_t camera = row.camera, *cameras = row.cameras;
-      for (int item = 0, size = size_; item < size; ++item)
-        scores[item] = cameras[item] == camera ? kDropped : scores[item];
+  // Ranks the queries from `begin` to `end` of one batch.
+  template <class Loops>
+  void rank(const Gallery& gallery, int64_t batch, int64_t begin, int64_t end) {
+    for (int64_t query = begin; query < end; ++query) {
+      const T* scores = p_.scores + batch * p_.batch_stride + query * p_.query_stride;
+      store(p_, batch * p_.queries + query, rank_one<Loops>(gallery, scores, batch * p_.queries + query));
     }
-    matches_.clear();
-    for (int item = last; item >= 0; item = row.previous[item]) {
-      if (row.kept(item))
-        matches_.push_back(item);
-      else
-        scores[item] = kDropped;
-    }
-    const Tally tally = matches_.size() <= kMostMatchesToCount ? count() : count_digits(row);
-    return finish(Thread{}, packed, tally, identity_cmc);
   }
 
  private:
-  // count_ranks, with the tie rule hoisted out of the loops: before the match's block ties are ahead, after it not.
-  Tally count() {
-    const T* scores = scores_.data();
-    const int matches = matches_.size(), padded = scores_.size();
-    int ranks[kMostMatchesToCount];
-    for (int m = 0; m < matches; ++m) {
-      const int match = matches_[m], block = match / kBlock * kBlock;
-      const T score = scores[match];
-      int items = 0;
-#pragma GCC unroll 4
-      for (int item = 0; item < block; ++item) items += scores[item] >= score;
-      for (int i = 0; i < kBlock; ++i) items += ahead(scores[block + i], block + i, score, match);
-#pragma GCC unroll 4
-      for (int item = block + kBlock; item < padded; ++item) items += scores[item] > score;
-      ranks[m] = items + 1;
+  template <class Loops>
+  Metrics rank_one(const Gallery& gallery, const T* scores, int64_t index) {
+    const int camera = p_.query_cameras ? gallery.cameras.number_of(p_.query_cameras[index]) : -1;
+    const int* cameras = gallery.cameras.numbers.data();
+    const int dropped_camera = p_.drop_all ? camera : -1;
+    const bool all_numbers = p_.gallery_stride == 1 ? pack(scores, 1, cameras, dropped_camera)
+                                                    : pack(scores, p_.gallery_stride, cameras, dropped_camera);
+    if (!all_numbers) return undefined_metrics();
+    const int identity = gallery.identities.number_of(p_.query_ids[index]);
+    if (identity < 0) return Tally{}.metrics();
+
+    const int* matches = &gallery.items[gallery.starts[identity]];
+    int count = gallery.starts[identity + 1] - gallery.starts[identity];
+    if (camera >= 0) {
+      int kept = 0;
+      for (int m = 0; m < count; ++m) {  // without a branch, which would be a coin toss
+        const bool dropped = cameras[matches[m]] == camera;
+        keys_[matches[m]] = dropped * kDropped + !dropped * keys_[matches[m]];
+        scratch_[kept] = matches[m];
+        kept += !dropped;
+      }
+      matches = scratch_.data(), count = kept;
     }
+    const Tally tally = count <= kMostMatchesToCount ? count_items<Loops>(matches, count, scores + p_.query_stride)
+                                                     : count_digits(gallery.identities.numbers.data(), identity);
+    Metrics metrics = tally.metrics();
+    if (p_.identity_cmc && tally.first > 1) metrics.first_rank = identity_rank<Loops>(gallery.identities, tally, index);
+    return metrics;
+  }
+
+  // Fills the keys, without the items of `camera`. Returns false if any score is NaN.
+  bool pack(const T* __restrict scores, int64_t stride, const int* __restrict cameras, int camera) {
+    Key* __restrict keys = keys_;
+    const T sign = p_.sign;
+    const int size = size_;
+    Key not_a_number = 0;
+    for (int item = 0; item < size; ++item) {
+      const T score = sign * scores[item * stride] + T(0);  // the sum makes both zeros one
+      Key bits;
+      std::memcpy(&bits, &score, sizeof bits);
+      const Key key = bits < 0 ? bits ^ std::numeric_limits<Key>::max() : bits;
+      keys[item] = cameras[item] == camera ? kDropped : key;
+      not_a_number |= score != score ? -1 : 0;
+    }
+    return !not_a_number;
+  }
+
+  template <class Loops>
+  Tally count_items(const int* matches, int count, const T* next_scores) {
+    constexpr int kLanes = 16;
+    int ahead[kMostMatchesToCount + kLanes];
+    Loops::count_ahead(keys_, padded_, matches, count, ahead, reinterpret_cast<const char*>(next_scores));
     Tally tally;
-    for (int m = 0; m < matches; ++m) {
-      int order = 0;
-      for (int other = 0; other < matches; ++other) order += ranks[other] <= ranks[m];
-      tally.add(matches_[m], order, ranks[m]);
+    if (count <= 4) {  // too few for vectors
+      for (int m = count; m < 4; ++m) ahead[m] = size_;
+      for (int m = 0; m < count; ++m) {
+        const int own = ahead[m], order = (ahead[0] <= own) + (ahead[1] <= own) + (ahead[2] <= own) + (ahead[3] <= own);
+        tally.add(matches[m], order, own + 1);
+      }
+      return tally;
     }
+    int orders[kMostMatchesToCount + kLanes];
+    std::fill_n(ahead + count, kLanes, 0);
+    for (int start = 0; start < count; start += kLanes) {
+      int lanes[kLanes] = {};
+      for (int other = 0; other < count; ++other)
+#pragma GCC unroll 1
+        for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += ahead[other] <= ahead[start + lane];
+      std::copy_n(lanes, kLanes, orders + start);
+    }
+    for (int m = 0; m < count; ++m) tally.add(matches[m], orders[m], ahead[m] + 1);
     return tally;
   }
 
   // Counts digits in place of items: a stable pass for each digit of the key puts the row in order, in linear time.
-  Tally count_digits(const QueryRow<T>& row) {
+  Tally count_digits(const int* identities, int identity) {
     constexpr int kBits = 11, kDigits = 1 << kBits;
     entries_.resize(size_);
     int kept = 0;
     for (int item = 0; item < size_; ++item) {
-      entries_[kept] = {key(scores_[item]), item};
-      kept += scores_[item] == scores_[item];
+      entries_[kept] = {Digits(keys_[item] ^ std::numeric_limits<Key>::max()), item};  // they rise as the score falls
+      kept += keys_[item] != kDropped;
     }
     entries_.resize(kept);
     spare_.resize(kept);
     for (size_t shift = 0; shift < 8 * sizeof(T); shift += kBits) {
       int starts[kDigits + 1] = {};
-      for (const Entry& entry : entries_) ++starts[(entry.key >> shift) % kDigits + 1];
+      for (const Entry& entry : entries_) ++starts[(entry.digits >> shift) % kDigits + 1];
       std::partial_sum(starts, starts + kDigits, starts);
-      for (const Entry& entry : entries_) spare_[starts[(entry.key >> shift) % kDigits]++] = entry;
+      for (const Entry& entry : entries_) spare_[starts[(entry.digits >> shift) % kDigits]++] = entry;
       entries_.swap(spare_);
     }
 
     int matches = 0;
-    for (int place = 0; place < kept; ++place) {  // without a branch, which would be a coin toss
-      spare_[matches].item = place;
-      matches += row.same(entries_[place].item);
+    for (int place = 0; place < kept; ++place) {
+      scratch_[matches] = place;
+      matches += identities[entries_[place].item] == identity;
     }
     Tally tally;
-    for (int m = 0; m < matches; ++m) tally.add(entries_[spare_[m].item].item, m + 1, spare_[m].item + 1);
+    for (int m = 0; m < matches; ++m) tally.add(entries_[scratch_[m]].item, m + 1, scratch_[m] + 1);
     return tally;
   }
 
-  // An integer that rises as the score falls, the same for both zeros.
-  static Key key(T score) {
-    constexpr Key sign = Key(1) << (8 * sizeof(T) - 1);
-    score += T(0);
-    Key bits;
-    std::memcpy(&bits, &score, sizeof bits);
-    return bits & sign ? bits : ~bits & ~sign;
+  // The first match's rank when each identity counts once. An identity is new unless `seen_` has this query's index.
+  template <class Loops>
+  int identity_rank(const Numbering& numbering, const Tally& tally, int64_t index) {
+    const int* identities = numbering.numbers.data();
+    if constexpr (Loops::kMostLabelsInBits > 0)
+      if (numbering.count <= Loops::kMostLabelsInBits)
+        return 1 + Loops::labels_ahead(keys_, padded_, tally.first_item, identities);
+    const Key key = keys_[tally.first_item];
+    int* leaders = scratch_.data();
+    int found = Loops::labels_above(keys_, padded_, key, identities, leaders);
+    for (int item = 0; found < tally.first - 1; ++item)  // the rest of those ahead are ties
+      if (keys_[item] == key) leaders[found++] = identities[item];
+    int64_t* seen = seen_.data();
+    int rank = 1;
+    for (int leader = 0; leader < found; ++leader) {
+      rank += seen[leaders[leader]] != index;
+      seen[leaders[leader]] = index;
+    }
+    return rank;
   }
 
-  const int size_;
-  std::vector<T> scores_;
-  std::vector<int> matches_;
+  const RankProblem<T>& p_;
+  const int size_, padded_;
+  std::vector<Key> memory_;
+  Key* keys_;
+  std::vector<int> scratch_;
+  std::vector<int64_t> seen_;
   std::vector<Entry> entries_, spare_;
 };
 
-// Links each gallery item to the one before it of the same identity; returns each query's end of that chain.
 template <class T>
-std::vector<int> link_identities(const RankProblem<T>& p) {
-  std::vector<int> ends(p.batches * p.queries);
-  std::unordered_map<int64_t, int> last;
-  for (int64_t batch = 0; batch < p.batches; ++batch) {
-    last.clear();
-    for (int item = 0; item < p.gallery; ++item) {
-      int& seen = last.try_emplace(p.gallery_ids[batch * p.gallery + item], -1).first->second;
-      p.previous[batch * p.gallery + item] = seen;
-      seen = item;
-    }
-    for (int64_t index = batch * p.queries; index < (batch + 1) * p.queries; ++index) {
-      const auto found = last.find(p.query_ids[index]);
-      ends[index] = found == last.end() ? -1 : found->second;
-    }
-  }
-  return ends;
+MID_VECTORISED void rank_plainly(Ranker<T>& ranker, const Gallery& gallery, int64_t batch, int64_t begin, int64_t end) {
+  ranker.template rank<PlainLoops>(gallery, batch, begin, end);
 }
+
+#ifdef MID_HAS_AVX512
+MID_AVX512 void rank_in_avx512(Ranker<float>& ranker, const Gallery& gallery, int64_t batch, int64_t begin, int64_t end) {
+  ranker.rank<Avx512Loops>(gallery, batch, begin, end);
+}
+#endif
 
 }  // namespace
 
 template <class T>
 void rank_cpu(const RankProblem<T>& p, int threads) {
-  const std::vector<int> ends = link_identities(p);
-  const int64_t rows = ends.size();
-#pragma omp parallel num_threads(threads) if (rows * p.gallery >= kFewestScoresToShare)
+  constexpr int64_t kQueriesATask = 16;
+  auto rank = &rank_plainly<T>;
+#ifdef MID_HAS_AVX512
+  if constexpr (std::is_same_v<T, float>)
+    if (use_avx512()) rank = &rank_in_avx512;
+#endif
+  std::vector<Gallery> galleries;
+  for (int64_t start = 0, batch = 0; batch < p.batches; ++batch, start += p.gallery)
+    galleries.emplace_back(p.gallery_ids + start, p.query_cameras ? p.gallery_cameras + start : nullptr, p.gallery);
+  const int64_t tasks = (p.queries + kQueriesATask - 1) / kQueriesATask;
+#pragma omp parallel num_threads(threads) if (p.batches * p.queries * p.gallery >= kFewestScoresToShare)
   {
-    Ranker<T> ranker(p.gallery);
-#pragma omp for schedule(guided, 8)
-    for (int64_t index = 0; index < rows; ++index)
-      store(p, index, ranker.rank(QueryRow<T>(p, index), ends[index], p.identity_cmc));
+    Ranker<T> ranker(p);
+#pragma omp for schedule(guided)
+    for (int64_t task = 0; task < p.batches * tasks; ++task) {
+      const int64_t batch = task / tasks, begin = task % tasks * kQueriesATask;
+      rank(ranker, galleries[batch], batch, begin, std::min(begin + kQueriesATask, p.queries));
+    }
   }
 }
 
 template void rank_cpu(const RankProblem<float>&, int);
 template void rank_cpu(const RankProblem<double>&, int);
-
-MID_VECTORISED static double pair_reward(const RewardProblem& p, int pair, float* scores) {
-  double terms[kRewardTerms];
-  for (int term = 0; term < kRewardTerms; ++term) terms[term] = reward_term(Thread{}, p, pair, term, scores);
-  return combine_terms(terms);
-}
-
-void reward_cpu(const RewardProblem& p, int threads) {
-#pragma omp parallel num_threads(threads) if (int64_t(kRewardTerms) * p.pairs * p.pairs >= kFewestScoresToShare)
-  {
-    std::vector<float> scores(p.pairs);
-#pragma omp for
-    for (int pair = 0; pair < p.pairs; ++pair) p.reward[pair] = float(pair_reward(p, pair, scores.data()));
-  }
-}
 
 }  // namespace mid_fast

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from mid_fast import ops
+from mid_fast import _native, ops
 from tests.helpers import train
 from tests.trees import write_folders
 
@@ -32,6 +32,14 @@ def kernel_device(request):
     ):
         tuner.frozen = True  # the default tiling, untimed
         yield device
+
+
+@pytest.fixture(params=["avx512", "portable"])
+def cpu_loops(request):
+    """Runs the test on the C++ loops in AVX-512, if the machine has it, and on those for any other CPU."""
+    _native.allow_avx512(request.param == "avx512")
+    yield
+    _native.allow_avx512(True)
 
 
 @pytest.fixture(scope="session")

@@ -133,6 +133,6 @@ def test_cuda_source_compiles_without_spills(tmp_path):
 
 
 def test_a_warps_logic_agrees_with_the_cpus(tmp_path):
-    sources = ROOT / "tests/warp_emulation.cpp", ROOT / "csrc/rank_cpu.cpp"
+    sources = ROOT / "tests/warp_emulation.cpp", ROOT / "csrc/rank_cpu.cpp", ROOT / "csrc/reward_cpu.cpp"
     subprocess.run(["c++", "-std=c++20", "-O1", "-pthread", *sources, "-o", tmp_path / "warp"], check=True)
     assert subprocess.check_output(tmp_path / "warp", text=True, timeout=120) == "148 compared, 0 wrong\n"

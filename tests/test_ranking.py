@@ -54,10 +54,14 @@ def test_on_paper(rank):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_cases_with_ties_cameras_and_infinities(seed, rank, device):
+def test_random_cases_with_ties_cameras_and_infinities(seed, rank, device, cpu_loops):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    queries, gallery, people = rng.randint(1, 9), rng.choice([0, 1, 31, 32, 33, 200, 700]), rng.choice([1, 2, 3, 40])
+    queries, gallery, people = (
+        rng.randint(1, 9),
+        rng.choice([0, 1, 31, 63, 64, 65, 200, 700]),
+        rng.choice([1, 2, 3, 40, 128, 200]),
+    )
     scores = torch.randn(queries, gallery, dtype=torch.float64)
     if rng.random() < 0.6:
         scores = (scores * 2).round().masked_fill(scores < -1.5, -math.inf).masked_fill(scores > 2, math.inf)

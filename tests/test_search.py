@@ -21,7 +21,7 @@ from mid_fast import Encoder, export, search
 from mid_fast.reporting.figures.catalogue import KINDS
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import rerank
-from mid_fast.serving import nearest, onnx_export
+from mid_fast.serving import onnx_export
 from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 from tests.footage import write_footage
 from tests.helpers import ROOT, TINY, train
@@ -80,16 +80,6 @@ def test_the_encoder_guesses_nothing(encoder):
     ):
         with pytest.raises(UserError, match=message):
             encoder.encode(images, modality)
-
-
-@pytest.mark.parametrize("count", [1, 7, 500])
-def test_chunked_search_is_exact_with_ties_in_gallery_order(count, device, monkeypatch):
-    monkeypatch.setattr(nearest, "_GALLERY_AT_ONCE", 64)
-    monkeypatch.setattr(nearest, "_QUERIES_AT_ONCE", 4)
-    queries, gallery = torch.randint(3, (9, 5)).float(), torch.randint(3, (300, 5)).float()
-    expected = (queries @ gallery.T).sort(descending=True, stable=True)
-    for actual, wanted in zip(nearest.top_matches(queries.to(device), gallery, count)[:2], expected, strict=True):
-        assert torch.equal(actual.cpu(), wanted[:, :count])
 
 
 @pytest.mark.parametrize(("queries", "gallery"), [(70, 110), (1, 60), (3, 4), (1, 1)])

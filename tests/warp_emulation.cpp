@@ -61,6 +61,10 @@ int main() {
     const RankProblem<float> p{scores.data(), 0, gallery, 1, 1, queries, gallery, &ids[0], &ids[queries], &cameras[0],
                                &cameras[queries], bool(options & 1), bool(options & 2), options == 3 ? -1.f : 1.f,
                                previous, ap, inp, first};
+    for (int item = 0; item < gallery; ++item) {
+      previous[item] = item - 1;
+      while (previous[item] >= 0 && ids[queries + previous[item]] != ids[queries + item]) --previous[item];
+    }
     rank_cpu(p, 1);
     on_every_lane([&](Lanes team) {
       for (int q = 0; q < queries; ++q) {

@@ -13,11 +13,11 @@ from mid_fast.ops.choice.dispatch import kernel_mode, library_only
 from mid_fast.runtime.errors import UserError
 
 try:
-    from mid_fast._native import cuda_obstacle, mixup_reward, rank_metrics
-except ModuleNotFoundError:
-    raise ImportError("mid_fast's compiled module is missing: run `pip install -e .` in the checkout") from None
+    from mid_fast._native import cuda_obstacle, mixup_reward, rank_metrics, score_all, score_pairs, shortlist
+except ImportError:
+    raise ImportError("mid_fast's compiled module is missing or old: run `pip install -e .` in the checkout") from None
 
-__all__ = ["call", "mixup_reward", "rank_metrics", "runs"]
+__all__ = ["call", "mixup_reward", "rank_metrics", "runs", "score_all", "score_pairs", "shortlist"]
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -23,6 +23,7 @@ from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.entries import Entry, Match, file_content
 from mid_fast.serving.index_file import IndexFile
 from mid_fast.serving.scanning import Change, scan_footage, scan_images, scan_tracks
+from mid_fast.serving.shelves import Shelves
 from mid_fast.serving.sources import Embedded, Labels, embed_people, embed_person
 from mid_fast.settings.modality import MODALITIES, modality_index
 
@@ -78,7 +79,7 @@ class Gallery:
     def __init__(self, path: PathLike | None, encoder: Encoder, create: bool = True) -> None:
         self.encoder = encoder
         self._index = IndexFile(None if path is None else Path(path).expanduser(), encoder.digest, encoder.dimensions)
-        self._loaded: dict[str, tuple[object, np.ndarray, torch.Tensor]] = {}
+        self._shelves = {modality: Shelves(self._index, modality) for modality in MODALITIES}
         if create and self._index.path and not self._index.path.exists():
             self._store(Change([], [], 0))
 
@@ -258,18 +259,17 @@ class Gallery:
         if search.top < 1:
             raise UserError(f"top must be at least 1, not {search.top}")
         answers: list[dict[str, list[Match]]] = [{} for _ in queries]
-        vectors = torch.from_numpy(np.array([query.vector for query in queries]))
+        vectors = np.array([query.vector for query in queries], np.float32)
         with self._index.reading():
             for modality in search.modalities if queries else ():
-                slots, gallery = self._vectors(modality)
-                if not len(slots):
+                if not (gallery := self._shelves[modality].refreshed()):
                     continue
-                own = [self._row_of(query, modality, slots) for query in queries]
-                found = nearest.search(vectors.to(self.encoder.device), gallery, search.top, search.rerank, own)
-                entries = self._index.at({int(slots[hit.row]) for hits in found for hit in hits})
+                own = [self._slot_of(query, modality) for query in queries]
+                found = nearest.search(vectors, gallery, search.top, search.rerank, own)
+                entries = self._index.at({hit.slot for hits in found for hit in hits})
                 bars = {m: self._bar(m, modality, search.false_alarms) for m in {query.modality for query in queries}}
                 for query, hits, answer in zip(queries, found, answers, strict=True):
-                    answer[modality] = [_match(entries[slots[hit.row]], hit, bars[query.modality]) for hit in hits]
+                    answer[modality] = [_match(entries[hit.slot], hit, bars[query.modality]) for hit in hits]
         order = [sorted(answer, key=query.modality.__eq__) for query, answer in zip(queries, answers, strict=True)]
         return [[match for m in each for match in answer[m]] for each, answer in zip(order, answers, strict=True)]
 
@@ -279,25 +279,12 @@ class Gallery:
         except calibration.TooLittleData:
             return None
 
-    def _row_of(self, query: Query, modality: str, slots: np.ndarray) -> int | None:
-        own = (
-            list(self._index.with_ids([query.entry.id]))
-            if query.entry and query.is_entry and query.modality == modality
-            else []
-        )
-        return int(slots.searchsorted(own[0])) if own else None
-
-    def _vectors(self, modality: str) -> tuple[np.ndarray, torch.Tensor]:
-        """Read once, and again only after a change."""
-        version = self._index.version()
-        if modality not in self._loaded or self._loaded[modality][0] != version:
-            self._loaded.pop(modality, None)
-            slots, vectors = self._index.vectors(modality)
-            self._loaded[modality] = version, slots, torch.from_numpy(vectors)
-        return self._loaded[modality][1:]
+    def _slot_of(self, query: Query, modality: str) -> int | None:
+        if not (query.entry and query.is_entry and query.modality == modality):
+            return None
+        return next(iter(self._index.with_ids([query.entry.id])), None)
 
 
 def _match(entry: Entry, hit: nearest.Hit, bar: float | None) -> Match:
     verdict = None if bar is None else hit.standing > bar
-    known = {field.name: getattr(entry, field.name) for field in fields(Entry)}
-    return Match(**known, score=hit.score, standing=hit.standing, above_threshold=verdict)
+    return Match(**vars(entry), score=hit.score, standing=hit.standing, above_threshold=verdict)

@@ -3,6 +3,9 @@
 Nothing is ever deleted from a table. When SQLite rebalances its pages it leaves stale copies of rows behind, even under
 `secure_delete`, and those could outlive the rows. So rows are only appended, or overwritten in place at the same size:
 with zeros to erase them, and a vector's with a later entry's.
+
+An entry's *slot* is its number in the order of adding, and is never used again. Its vector, and that vector's code (see
+`ops/search.py`), lie at its *place* in two tables of their own, so that a search can read the codes alone.
 """
 
 import json
@@ -11,21 +14,24 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mid_fast.ops.search import HEADER_BYTES, codes_of
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.runtime.files import exclusive, replacing
 from mid_fast.serving.entries import Entry, file_content
 from mid_fast.settings.modality import MODALITIES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _APPLICATION = int.from_bytes(b"MIDf")
 _WAIT_SECONDS = 600  # for another process's change or reading
 _AT_ONCE = 10_000  # values in one statement
+_CODES = "CREATE TABLE codes (slot INTEGER PRIMARY KEY, data BLOB)"  # new in version 3
 _SCHEMA = f"""
 PRAGMA page_size = 65536;
 PRAGMA application_id = {_APPLICATION};
@@ -36,12 +42,21 @@ CREATE TABLE entries (
     id BLOB, path BLOB, content BLOB, details BLOB
 );
 CREATE TABLE vectors (slot INTEGER PRIMARY KEY, data BLOB);
+{_CODES};
 CREATE TABLE unused_vectors (slot INTEGER PRIMARY KEY);
 """
 _TELLING = "id", "path", "content", "details"
 _DETAILS = "kind", "camera", "start", "end", "frames", "stamp", "decoding", "stated", "added"
 
 Stored = dict[int, Entry]  # by slot, which is the order of adding
+
+
+class Census(NamedTuple):
+    """Of one modality's entries in some slots. Entries only come last or go, so any change to them changes this."""
+
+    entries: int
+    tracks: int
+    last_slot: int | None
 
 
 def _row(entry: Entry) -> tuple[Any, ...]:
@@ -76,12 +91,14 @@ class IndexFile:
 
     def __init__(self, path: Path | None, model: str | None = None, dimensions: int = 0) -> None:
         self.path, self.model, self.dimensions = path, model, dimensions
-        self._changes = 0
+        self._openings = self._changes = 0
+        self._counts: dict[str, tuple[object, Census]] = {}
         with self._errors():
             self._open()
 
     def _open(self) -> None:
         path = self.path
+        self._openings += 1
         if path and path.exists() and not path.is_file():
             raise UserError(f"{path} is a folder, and not a mid_fast index")
         self._on_disk = bool(path and path.exists() and _is_database(path))
@@ -141,7 +158,6 @@ class IndexFile:
         assert self.path
         with self._errors():
             if self.path.is_file() and _is_database(self.path):
-                self._changes += 1
                 self._open()
 
     @contextmanager
@@ -153,16 +169,33 @@ class IndexFile:
                     with replacing(self.path, private=True) as scratch, closing(sqlite3.connect(scratch)) as file:
                         self._database.backup(file)
                 self._open()
-        self._changes += 1
-        with self._transaction("IMMEDIATE"):
-            yield
+        try:
+            with self._transaction("IMMEDIATE"):
+                if not self._has_codes():
+                    self._add_codes()
+                yield
+        finally:
+            self._changes += 1
+
+    def _has_codes(self) -> bool:
+        return self._value("PRAGMA user_version") >= 3
+
+    def _add_codes(self) -> None:
+        """Brings a file of version 2 up to date."""
+        self._database.execute(_CODES)
+        places = np.array([place for (place,) in self._database.execute("SELECT slot FROM vectors")], np.int64)
+        for part in np.array_split(places, len(places) // _AT_ONCE + 1):
+            self._database.executemany(
+                "INSERT INTO codes VALUES (?, ?)", zip(part.tolist(), self.codes_at(part), strict=True)
+            )
+        self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def _value(self, query: str, *values: Any) -> Any:
         return self._database.execute(query, values).fetchone()[0]
 
-    def version(self) -> tuple[int, int]:
-        """Differs after any change, by any process."""
-        return self._changes, self._value("PRAGMA data_version")
+    def version(self) -> tuple[int, int, int]:
+        """Differs after any change, by any process. Its first number differs if the file was opened anew."""
+        return self._openings, self._changes, self._value("PRAGMA data_version")
 
     def _select(self, condition: str, values: Sequence[Any] = ()) -> Stored:
         query = f"SELECT slot, infrared, id, path, content, details FROM entries WHERE live AND {condition}"
@@ -198,47 +231,81 @@ class IndexFile:
         whole = self.with_ids([name]) or self.with_ids([os.path.realpath(name)])
         return whole or self._select("substr(id, ?) IN (?, ?)", (-len(ending) - 1, b"/" + ending, b"#" + ending))
 
-    def counts(self, modality: str) -> tuple[int, int]:
-        """Of that modality's entries, and of the tracks among them."""
-        query = "SELECT count(*), total(track) FROM entries WHERE live AND infrared = ?"
-        entries, tracks = self._database.execute(query, (MODALITIES.index(modality),)).fetchone()
-        return entries, int(tracks)
+    def last_slot(self) -> int:
+        """0 if nothing was ever added."""
+        return self._value("SELECT max(slot) FROM entries") or 0
 
-    def vectors(self, modality: str) -> tuple[np.ndarray, np.ndarray]:
-        """The slots of that modality's entries, in order, and their embeddings."""
-        count = self.counts(modality)[0]
-        slots, data, size = np.empty(count, np.int64), bytearray(4 * count * self.dimensions), 4 * self.dimensions
-        query = "SELECT e.slot, data FROM entries e CROSS JOIN vectors v ON v.slot = vector WHERE live AND infrared = ?"
-        for row, (slots[row], vector) in enumerate(self._database.execute(query, (MODALITIES.index(modality),))):
-            data[row * size : (row + 1) * size] = vector
-        return slots, np.frombuffer(data, "<f4").reshape(count, self.dimensions)
+    def _of_modality(self, columns: str, modality: str, slots: range) -> sqlite3.Cursor:
+        query = f"SELECT {columns} FROM entries WHERE slot >= ? AND slot < ? AND live AND infrared = ?"
+        return self._database.execute(query, (slots.start, slots.stop, MODALITIES.index(modality)))
+
+    def census(self, modality: str, slots: range) -> Census:
+        """Counts that modality's entries in those slots."""
+        return Census(*self._of_modality("count(*), ifnull(sum(track), 0), max(slot)", modality, slots).fetchone())
+
+    def counts(self, modality: str) -> tuple[int, int]:
+        """Of that modality's entries, and of the tracks among them. They are counted again only after a change."""
+        version = self.version()
+        if modality not in self._counts or self._counts[modality][0] != version:
+            self._counts[modality] = version, self.census(modality, range(self.last_slot() + 1))
+        return self._counts[modality][1][:2]
+
+    def places(self, modality: str, slots: range) -> tuple[np.ndarray, np.ndarray]:
+        """The slots among those that hold an entry of that modality, in order, and the places of their vectors."""
+        pairs = np.fromiter(chain.from_iterable(self._of_modality("slot, vector", modality, slots)), np.int64)
+        return pairs[::2], pairs[1::2]
+
+    def _rows_at(self, table: str, places: np.ndarray, size: int) -> np.ndarray:
+        query = f"SELECT data FROM json_each(?) asked CROSS JOIN {table} ON slot = asked.value"
+        data, end = (rows := np.empty(len(places) * size, np.uint8)).data, 0
+        for (row,) in self._database.execute(query, (json.dumps(places.tolist()),)):
+            if len(row) == size:
+                data[end : (end := end + size)] = row
+        if end != len(rows):
+            raise UserError(f"cannot use the index {self.path}: it is damaged")
+        return rows.reshape(len(places), size)
+
+    def vectors_at(self, places: np.ndarray) -> np.ndarray:
+        """(n, D) float32."""
+        return self._rows_at("vectors", places, 4 * self.dimensions).view("<f4")
+
+    def codes_at(self, places: np.ndarray) -> np.ndarray:
+        """The codes of those vectors."""
+        if self._has_codes():
+            return self._rows_at("codes", places, HEADER_BYTES + self.dimensions)
+        return codes_of(self.vectors_at(places))
 
     def vector(self, slot: int) -> np.ndarray:
-        query = "SELECT data FROM vectors WHERE slot = (SELECT vector FROM entries WHERE slot = ?)"
-        return np.frombuffer(self._value(query, slot), "<f4").copy()
+        """One entry's embedding."""
+        return self.vectors_at(np.array([self._value("SELECT vector FROM entries WHERE slot = ?", slot)]))[0]
 
     def erase(self, slots: Iterable[int]) -> None:
+        """Overwrites those entries with zeros. Call it inside `changing`."""
         rows, run = [(slot,) for slot in slots], self._database.executemany
-        its_vector = "SELECT vector FROM entries WHERE slot = ? AND live"
-        run(f"INSERT INTO unused_vectors {its_vector}", rows)
-        run(f"UPDATE vectors SET data = zeroblob(length(data)) WHERE slot = ({its_vector})", rows)
+        its_place = "SELECT vector FROM entries WHERE slot = ? AND live"
+        run(f"INSERT INTO unused_vectors {its_place}", rows)
+        for table in "vectors", "codes":
+            run(f"UPDATE {table} SET data = zeroblob(length(data)) WHERE slot = ({its_place})", rows)
         zeros = ", ".join(f"{column} = zeroblob(length({column}))" for column in _TELLING)
         run(f"UPDATE entries SET live = 0, {zeros} WHERE slot = ?", rows)
 
     def append(self, entries: Sequence[Entry], vectors: Iterable[np.ndarray]) -> None:
-        database = self._database
-        unused = [slot for (slot,) in database.execute("SELECT slot FROM unused_vectors LIMIT ?", (len(entries),))]
-        database.executemany("DELETE FROM unused_vectors WHERE slot = ?", ((slot,) for slot in unused))
-        for entry, vector in zip(entries, vectors, strict=True):
-            data = vector.astype("<f4", copy=False).tobytes()
-            if unused:
-                database.execute("UPDATE vectors SET data = ? WHERE slot = ?", (data, slot := unused.pop()))
-            else:
-                slot = database.execute("INSERT INTO vectors (data) VALUES (?)", (data,)).lastrowid
-            infrared, track, *texts = _row(entry)
-            database.execute(
-                "INSERT INTO entries VALUES (NULL, 1, ?, ?, ?, ?, ?, ?, ?)", (infrared, track, slot, *texts)
-            )
+        """Adds them after all others, with their vectors in any unused places. Call it inside `changing`."""
+        database, run, vectors = self._database, self._database.executemany, iter(vectors)
+        for start in range(0, len(entries), _AT_ONCE):
+            part = entries[start : start + _AT_ONCE]
+            unused = [place for (place,) in database.execute("SELECT slot FROM unused_vectors LIMIT ?", (len(part),))]
+            run("DELETE FROM unused_vectors WHERE slot = ?", zip(unused))
+            end = 1 + (self._value("SELECT max(slot) FROM vectors") or 0)
+            places = [*unused, *range(end, end + len(part) - len(unused))]
+            floats = np.array(list(islice(vectors, len(part))), "<f4")
+            for table, rows in ("vectors", floats), ("codes", codes_of(floats)):
+                values = list(zip(rows, places, strict=True))
+                run(f"UPDATE {table} SET data = ? WHERE slot = ?", values[: len(unused)])
+                run(f"INSERT INTO {table} (data, slot) VALUES (?, ?)", values[len(unused) :])
+            columns = "live, vector, infrared, track, id, path, content, details"
+            described = ((place, *_row(entry)) for place, entry in zip(places, part, strict=True))
+            run(f"INSERT INTO entries ({columns}) VALUES (1, ?, ?, ?, ?, ?, ?, ?)", described)
 
     def forget(self, ids: Sequence[str]) -> int:
         """Erases the entries of those ids, or all that came from those files or folders. Returns how many."""

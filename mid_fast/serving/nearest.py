@@ -1,20 +1,26 @@
-"""Exact search by cosine, in chunks of bounded memory."""
+"""Exact search by cosine, in bounded memory. `ops/search.py` explains how most entries are ruled out."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from mid_fast.ops.common import exact_float32
+from mid_fast.ops.search import WIDEST, Scan, score_all, score_pairs
 from mid_fast.scoring.rerank import reranked_scores
+from mid_fast.serving.shelves import Shelves
 
-_QUERIES_AT_ONCE, _GALLERY_AT_ONCE = 512, 32768
-SHORTLIST = 500  # re-ranking is quadratic, so it sees only this many of each query's nearest
+RERANKED = 500  # re-ranking is quadratic, so it sees only this many of each query's nearest
+_QUERIES_AT_ONCE = 128
+_FEW_ENTRIES = 2048  # up to this many, every score is computed exactly
+_LISTED_SHARE = 1 / 8  # of the gallery; a query that cannot rule out more has every score computed
+_LEAST_SPREAD = 30  # in units of the estimates' noise; with less, a query's standings could not be taken from them
 
 
 class Hit(NamedTuple):
-    row: int
+    """One of a query's nearest entries."""
+
+    slot: int
     score: float  # the cosine, re-ranked or not, so that a threshold always means the same
     standing: float  # see `scoring.calibration`
 
@@ -22,53 +28,110 @@ class Hit(NamedTuple):
 class Nearest(NamedTuple):
     """For each query: its best scores and their rows, and the sum of all its scores and of their squares."""
 
-    scores: Tensor
-    rows: Tensor
-    sums: Tensor
+    scores: np.ndarray
+    rows: np.ndarray
+    sums: np.ndarray
 
 
-def top_matches(queries: Tensor, gallery: Tensor, count: int) -> Nearest:
-    """The best `count` for each query, on the queries' device. Ties are in gallery order."""
-    results = []
-    with exact_float32(queries.device):
-        for block in queries.split(_QUERIES_AT_ONCE):
-            scores, rows = block.new_empty(len(block), 0), block.new_empty(len(block), 0, dtype=torch.int64)
-            sums = block.new_zeros(len(block), 2, dtype=torch.float64)
-            for start in range(0, len(gallery), _GALLERY_AT_ONCE):
-                chunk = block @ gallery[start : start + _GALLERY_AT_ONCE].to(block.device).T
-                best = _best_columns(chunk, count)
-                scores, order = torch.cat([scores, chunk.gather(1, best)], 1).sort(descending=True, stable=True)
-                scores, rows = scores[:, :count], torch.cat([rows, best + start], 1).gather(1, order[:, :count])
-                mean = chunk.mean(1, keepdim=True)  # it comes off first, since the cosines may all be near 1
-                squares = torch.linalg.vector_norm(chunk.sub_(mean), dim=1, keepdim=True).double().square()
-                sums += torch.cat([chunk.shape[1] * mean.double(), squares + chunk.shape[1] * mean.double() ** 2], 1)
-            results.append((scores, rows, sums))
-    return Nearest(*map(torch.cat, zip(*results, strict=True)))
+def _first_of_each(query: np.ndarray, scores: np.ndarray, count: int) -> np.ndarray:
+    """The places of each query's `count` highest scores, by query and best first. Equal ones keep their order."""
+    order = np.lexsort((-scores, query))
+    sizes = np.bincount(query)
+    return order[np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes) < count]
 
 
-def _best_columns(scores: Tensor, count: int) -> Tensor:
-    """Ascending. `topk` picks among equals as it likes, so a row with a tie at the cut is sorted."""
-    values, columns = scores.topk(min(count + 1, scores.shape[1]))
-    if count < scores.shape[1]:
-        tied = values[:, -1] == values[:, -2]
-        columns[tied] = scores[tied].argsort(descending=True, stable=True)[:, : count + 1]
-    return columns[:, :count].sort().values
+def _by_every_score(queries: np.ndarray, gallery: Shelves, count: int) -> Nearest:
+    found, sums = [], np.zeros((len(queries), 2))
+    for start, shelf in gallery:
+        scores = score_all(queries, shelf.vectors())
+        sums += np.stack([scores.sum(1, dtype=float), np.einsum("qn,qn->q", scores, scores, dtype=float)], 1)
+        bars = torch.from_numpy(scores).topk(min(count, len(shelf))).values[:, -1:].numpy()
+        kept = scores >= bars
+        if kept.sum() > 2 * count * len(queries):  # of a flood of ties, only the first few can matter
+            kept &= (scores > bars) | ((scores == bars).cumsum(1) <= count)
+        query, row = kept.nonzero()
+        found.append((query, row + start, scores[kept]))
+    query, rows, scores = map(np.concatenate, zip(*found, strict=True))
+    best = _first_of_each(query, scores, count).reshape(len(queries), count)
+    return Nearest(scores[best], rows[best], sums)
 
 
-def search(queries: Tensor, gallery: Tensor, top: int, rerank: bool, own_rows: Sequence[int | None]) -> list[list[Hit]]:
-    """Each query's hits, best first, without the row that is the query itself. They never depend on other queries."""
-    answers = []
-    found = top_matches(queries, gallery, (max(top, SHORTLIST) if rerank else top) + 1)
-    for query, own, scores, rows, sums in zip(queries.cpu(), own_rows, *(part.cpu() for part in found), strict=True):
-        count, (total, squares) = len(gallery), sums.tolist()
-        if own is not None:
-            scores, rows = scores[rows != own], rows[rows != own]
+def _exact_scores(queries: np.ndarray, gallery: Shelves, listed: np.ndarray) -> np.ndarray:
+    scores = np.empty(len(listed), np.float32)
+    for which, vectors, rows in gallery.vectors_of(listed["row"]):
+        scores[which] = score_pairs(queries, vectors, listed["query"][which], rows)
+    return scores
+
+
+def _by_codes(queries: np.ndarray, gallery: Shelves, count: int) -> tuple[np.ndarray, Nearest]:
+    """Which of the queries the codes could serve, and the answers of those."""
+    scan, parts = Scan.start(queries, count, int(_LISTED_SHARE * len(gallery)) + 8 * count), []
+    for start, shelf in gallery:
+        parts.append(part := scan.shortlist(shelf.codes()))
+        part["row"] += start
+    mean, square = scan.sums.T / len(gallery)
+    served = (scan.quota >= 0) & (square - mean**2 >= (_LEAST_SPREAD * scan.noise) ** 2)
+    floors = np.where(served, scan.floors[:, 0], np.inf)
+    listed = np.concatenate([part[part["ceiling"] >= floors[part["query"]]] for part in parts])
+
+    # The likeliest are scored first. Their exact scores are a far higher floor, which rules out most of the others.
+    scores, likeliest = (
+        np.full(len(listed), -np.inf, np.float32),
+        _first_of_each(listed["query"], listed["ceiling"], count),
+    )
+    scores[likeliest] = _exact_scores(queries, gallery, listed[likeliest])
+    floors[served] = scores[likeliest].reshape(-1, count).min(1)
+    others = np.isinf(scores) & (listed["ceiling"] >= floors[listed["query"]])
+    scores[others] = _exact_scores(queries, gallery, listed[others])
+
+    reaching = scores >= floors[listed["query"]]
+    listed, scores = listed[reaching], scores[reaching]
+    best = _first_of_each(listed["query"], scores, count).reshape(-1, count)
+    return served, Nearest(scores[best], listed["row"][best], scan.sums[served])
+
+
+def top_matches(queries: np.ndarray, gallery: Shelves, count: int) -> Nearest:
+    """The best `count` for each of (n, D) unit `queries`, or all if there are fewer. Ties are in gallery order."""
+    count, n = min(count, len(gallery)), len(queries)
+    found = Nearest(np.empty((n, count), np.float32), np.empty((n, count), np.int64), np.empty((n, 2)))
+
+    def fill(which: np.ndarray, answers: Nearest) -> None:
+        for whole, part in zip(found, answers, strict=True):
+            whole[which] = part
+
+    for start in range(0, n, _QUERIES_AT_ONCE):
+        block = np.arange(start, min(start + _QUERIES_AT_ONCE, n))
+        if len(gallery) > _FEW_ENTRIES and queries.shape[1] <= WIDEST:
+            served, answers = _by_codes(queries[block], gallery, count)
+            fill(block[served], answers)
+            block = block[~served]
+        if len(block):
+            fill(block, _by_every_score(queries[block], gallery, count))
+    return found
+
+
+def _reranked_order(query: np.ndarray, gallery: Shelves, rows: np.ndarray) -> np.ndarray:
+    nearest = np.empty((len(rows), len(query)), np.float32)
+    for which, vectors, places in gallery.vectors_of(rows):
+        nearest[which] = vectors[places]
+    scores = reranked_scores(torch.from_numpy(query[None]), torch.from_numpy(nearest))[0]
+    return scores.argsort(descending=True, stable=True).numpy()
+
+
+def search(queries: np.ndarray, gallery: Shelves, top: int, rerank: bool, own: Sequence[int | None]) -> list[list[Hit]]:
+    """Each query's hits, best first, without the slot that is its `own`. They never depend on other queries."""
+    answers, wanted = [], max(top, RERANKED) if rerank else top
+    found = top_matches(queries, gallery, wanted + 1)
+    for query, own_slot, scores, rows, (total, squares) in zip(queries, own, *found, strict=True):
+        count = len(gallery)
+        if own_slot is not None:
+            others = gallery.slots[rows] != own_slot
+            scores, rows = scores[others], rows[others]
             count, total, squares = max(count - 1, 1), total - 1, squares - 1
         if rerank and len(rows):
-            scores, rows = scores[: max(top, SHORTLIST)], rows[: max(top, SHORTLIST)]
-            order = reranked_scores(query[None], gallery[rows])[0].argsort(descending=True, stable=True)
+            order = _reranked_order(query, gallery, rows[:wanted])
             scores, rows = scores[order], rows[order]
-        mean, spread = total / count, max(squares / count - (total / count) ** 2, 1e-12) ** 0.5
-        best = zip(rows[:top].tolist(), scores[:top].tolist(), strict=True)
-        answers.append([Hit(row, score, (score - mean) / spread) for row, score in best])
+        mean, spread = float(total / count), float(max(squares / count - (total / count) ** 2, 1e-12) ** 0.5)
+        best = zip(gallery.slots[rows[:top]].tolist(), scores[:top].tolist(), strict=True)
+        answers.append([Hit(slot, score, (score - mean) / spread) for slot, score in best])
     return answers
