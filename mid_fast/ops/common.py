@@ -1,5 +1,6 @@
 """Argument checks and precision rules that the ops share."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -67,6 +68,18 @@ def safe_for_onednn(x: Tensor, size: int, stride: int, padding: int) -> tuple[Te
     return x, stride
 
 
+def has_onednn() -> bool:
+    """Whether torch has oneDNN's fused operators for this CPU, as its own compiler uses them."""
+    return platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+
+
+def inner_products(first: Tensor, second: Tensor) -> Tensor:
+    """`first @ second.T`, without a gradient. On AMD's CPUs oneDNN is twice as fast as the MKL behind that."""
+    if first.is_cpu and first.dtype == torch.float32 and min(len(first), len(second)) >= 64 and has_onednn():
+        return torch.ops.mkldnn._linear_pointwise(first.contiguous(), second.contiguous(), None, "none", [], "")
+    return first @ second.T
+
+
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
     """Products and convolutions in true float32, whatever autocast and the TF32 switches say."""
@@ -76,7 +89,7 @@ def exact_float32(device: torch.device) -> Iterator[None]:
     try:
         # Parents first, and only those that need it. A switch reads as what it inherits, so writing that back
         # afterwards would pin it there.
-        for switch in backends, *(own if device.type == "cuda" else [backends.mkldnn.matmul]):
+        for switch in backends, *(own if device.type == "cuda" else [backends.mkldnn.matmul, backends.mkldnn.conv]):
             if switch.fp32_precision != "ieee":
                 changed.append((switch, switch.fp32_precision))
                 switch.fp32_precision = "ieee"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mid_fast.ops.common import exact_float32
+from mid_fast.ops.common import exact_float32, inner_products
 
 _BLOCK, _QUERIES = 1024, 32  # rows at a time, in the products and in the Jaccard sums
 
@@ -55,7 +55,7 @@ def reranked_blocks(
         block = slice(start, min(start + rows, count))
         shared = torch.from_numpy(_shared_mass(encoding[block], gallery_by_column)).to(points.device)
         with exact_float32(points.device):
-            original = (queries[block] @ gallery.T).mul_(-2).add_(2).div_(scale[block, None])
+            original = inner_products(queries[block], gallery).mul_(-2).add_(2).div_(scale[block, None])
         yield shared.div_(2 - shared).mul_(1 - weight).add_(weight).sub_(original, alpha=weight)
 
 
@@ -76,7 +76,7 @@ def _neighbours(points: Tensor, k: int) -> tuple[np.ndarray, Tensor]:
 
     for index, rows in enumerate(blocks):
         for columns in blocks[index:]:
-            block = points[rows] @ points[columns].T
+            block = inner_products(points[rows], points[columns])
             if rows == columns:
                 block.fill_diagonal_(2)  # ahead of its own duplicates
             else:

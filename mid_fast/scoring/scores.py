@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mid_fast.ops import rank_metrics
-from mid_fast.ops.common import exact_float32
+from mid_fast.ops.common import exact_float32, inner_products
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.protocols import Protocol, Setting
 from mid_fast.scoring.rerank import reranked_blocks
@@ -90,7 +90,7 @@ def _rank_group(
     reranked = reranked_blocks(features[queries], gallery[places[0]], height) if rerank else None
 
     for rows in queries.split(height):
-        cosines = features[rows] @ gallery.T
+        cosines = inner_products(features[rows], gallery)
         # (gallery, queries), so that each trial's maximum reads whole rows.
         same = ids[rows, None] == ids[columns]
         strangers, (query, match) = cosines.masked_fill(same, -torch.inf).T.contiguous(), same.nonzero().T
