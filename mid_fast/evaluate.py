@@ -21,7 +21,7 @@ _PICTURE_SIZE = 256, 128  # in figures, where there is no model to give one
 def _parser() -> ArgumentParser:
     parser = ArgumentParser("python -m mid_fast.evaluate", description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model", type=Path, metavar="RUN", help="a run folder or its model file")
+    source.add_argument("--model", type=Path, metavar="RUN", help="a run folder, its model file or an export's folder")
     source.add_argument("--features", type=Path, metavar="FILE.npz", help="arrays `paths` and `features`")
     parser.add_argument(
         "--data", type=Path, metavar="ROOT", required=True, help="the dataset's folder, or its CSV file"
@@ -64,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command."""
     args = _arguments(argv)
 
+    from mid_fast.model.saved import SavedModel
     from mid_fast.reporting.table import score_table
     from mid_fast.runtime import hardware, processes
     from mid_fast.scoring.features import load_features, save_features
@@ -76,8 +77,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         check_folder(args.figures)
     device = hardware.pick_device(args.device)
     hardware.keep_freed_memory()
-    encoder = Encoder.load(args.model, str(device), flip=args.flip) if args.model else None
-    benchmark = Benchmark.open(args.data, args.trial, encoder.model.config.trial if encoder else 1)
+    encoder = Encoder.load(args.model, args.device, flip=args.flip) if args.model else None
+    model = encoder.model if encoder and isinstance(encoder.model, SavedModel) else None
+    if args.calibrate and not model:
+        raise UserError("--calibrate cannot change an export: calibrate its run, and export that again")
+    benchmark = Benchmark.open(args.data, args.trial, encoder.model.trial if encoder else 1)
     with processes.joined(device):
         if encoder:
             scored = evaluate(benchmark, encoder, args.rerank)
@@ -87,13 +91,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     if args.save_features:
         save_features(args.save_features, benchmark.paths, scored.features)
-    if args.calibrate and encoder:
+    if args.calibrate and model:
         if not scored.calibration:
             raise UserError(f"{args.data} has too few test images to calibrate on; the model is as it was")
-        replace(encoder.model, calibration=scored.calibration).save(args.model.expanduser())
+        replace(model, calibration=scored.calibration).save(args.model.expanduser())
     print(json.dumps(scored.metrics, indent=1) if args.json else score_table(scored.metrics))
     if args.figures:
-        _draw(args.figures, benchmark, encoder.model if encoder else None, scored)
+        _draw(args.figures, benchmark, model, scored)
 
 
 if __name__ == "__main__":

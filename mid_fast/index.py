@@ -19,7 +19,7 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
     parser = ArgumentParser("python -m mid_fast.index", description=__doc__)
     add = parser.add_argument
     add("index", type=Path, metavar="INDEX", help="the index file, which --add creates")
-    add("--model", type=Path, metavar="RUN", help="a run folder or its model file; --add needs it")
+    add("--model", type=Path, metavar="RUN", help="a run folder, its model file or an export's folder; --add needs it")
     add(
         "--add",
         type=Path,

@@ -23,7 +23,7 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
     parser = ArgumentParser("python -m mid_fast.search", description=__doc__)
     add, modalities = parser.add_argument, {"choices": ("auto", *MODALITIES), "default": "auto"}
     several = {"nargs": "+", "action": "extend", "default": []}
-    add("--model", type=Path, metavar="RUN", required=True, help="a run folder or its model file")
+    add("--model", type=Path, metavar="RUN", required=True, help="a run folder, its model file or an export's folder")
     add("--gallery", type=Path, metavar="DIR|INDEX", required=True, help="folders or indexes", **several)  # type: ignore[arg-type]
     add("--gallery-modality", help="that of the folders, and the only one searched", **modalities)  # type: ignore[arg-type]
     add("--save-index", type=Path, metavar="FILE", help="save the gallery; an index that exists is added to")

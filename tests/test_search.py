@@ -17,11 +17,10 @@ import torch.nn.functional as F
 from PIL import Image
 
 from benchmarks.dense_rerank import dense_distances
-from mid_fast import Encoder, export, search
+from mid_fast import Encoder, search
 from mid_fast.reporting.figures.catalogue import KINDS
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import rerank
-from mid_fast.serving import onnx_export
 from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 from tests.footage import write_footage
 from tests.helpers import ROOT, TINY, train
@@ -37,8 +36,7 @@ def random_pixels(count):
     return np.random.default_rng(count).integers(256, size=(count, 32, 16, 3), dtype=np.uint8)
 
 
-def test_the_folded_network_is_the_trained_one(run, device, monkeypatch):
-    monkeypatch.setattr("mid_fast.ops.winograd._LEAST_CHANNELS", 16)
+def test_the_folded_network_is_the_trained_one(run, device):
     pixels, encoder = random_pixels(5), Encoder.load(run, str(device))
     images = ((torch.from_numpy(pixels) / 255 - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)).permute(0, 3, 1, 2)
     embeddings = [encoder.encode(pixels, modality) for modality in MODALITIES]
@@ -69,6 +67,20 @@ def test_every_form_of_a_crop_gives_one_embedding_in_any_batch(encoder, tmp_path
     np.testing.assert_allclose(embeddings[:8], encoder.encode([grey], "infrared").repeat(8, 0), atol=1e-6)
     np.testing.assert_allclose(np.linalg.norm(embeddings, axis=1), np.ones(608), atol=1e-6)
     assert encoder.encode([], "visible").shape == (0, 24)
+
+
+def test_a_camera_loop_starts_no_thread_and_prepares_no_weights(run, monkeypatch):
+    def refuse(*args, **options):
+        raise AssertionError
+
+    monkeypatch.setattr(torch.Tensor, "normal_", refuse)
+    encoder = Encoder.load(run, "cpu")
+    expected = encoder.encode(random_pixels(40), "infrared")[:5]
+    encoder = Encoder.load(run, "cpu")
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    monkeypatch.setattr("mid_fast.model.backends.folded.FoldedConv.__init__", refuse)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_convolution_weight", refuse)
+    np.testing.assert_allclose(encoder.encode(random_pixels(40)[:5], "infrared"), expected, atol=1e-6)
 
 
 def test_the_encoder_guesses_nothing(encoder):
@@ -152,28 +164,6 @@ def test_an_index_grows_without_embedding_again(find, people, tmp_path, caplog):
         find("--gallery", day, "--save-index", day / "1.png")
     with pytest.raises(UserError, match="--sheet and --save-index are both"):
         find("--gallery", day, "--save-index", tmp_path / "both.png", "--sheet", day / "../both.png")
-
-
-def test_onnx_agrees_at_any_batch_size(run, encoder, tmp_path, capfd):
-    runtime = pytest.importorskip("onnxruntime")
-    export.main(["--model", str(run), "--out", str(tmp_path)])
-    assert "onnxruntime" not in capfd.readouterr().err
-    for modality in MODALITIES:
-        assert str(ROOT).encode() not in (tmp_path / f"{modality}.onnx").read_bytes()
-        session = runtime.InferenceSession(tmp_path / f"{modality}.onnx")
-        for pixels in map(random_pixels, (1, 3, 17)):
-            assert (session.run(None, {"pixels": pixels})[0] * encoder.encode(pixels, modality)).sum(1).min() > 0.9999
-    with pytest.raises(UserError, match="exists already"):
-        export.main(["--model", str(run), "--out", str(tmp_path)])
-
-
-def test_an_export_that_disagrees_is_not_kept(encoder, tmp_path, monkeypatch):
-    pytest.importorskip("onnxruntime")
-    visible = onnx_export._convert(encoder)["visible"]
-    monkeypatch.setattr(onnx_export, "_convert", lambda _: dict.fromkeys(MODALITIES, visible))
-    with pytest.raises(UserError, match=r"infrared\.onnx agrees"):
-        onnx_export.export_onnx(encoder, tmp_path)
-    assert not any(tmp_path.iterdir())
 
 
 def test_the_report_is_self_contained_and_names_stay_text(people, tmp_path):

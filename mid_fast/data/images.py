@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 import cv2
@@ -37,6 +37,8 @@ def decode(image: ImageLike) -> np.ndarray:
 
 def resized(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """A decoded picture as (H, W, 3) at `size`, which is (H, W)."""
+    if picture.shape == (*size, 3):
+        return np.ascontiguousarray(picture)
     return np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling.BILINEAR).convert("RGB"))
 
 
@@ -81,8 +83,12 @@ def decode_each(images: Iterable[ImageLike], finish: Callable[[np.ndarray], T]) 
     def work(chunk: list[tuple[int, ImageLike]]) -> list[T | UserError]:
         return [_attempt(finish, *numbered) for numbered in chunk]
 
-    workers = min(os.cpu_count() or 1, 16)
-    source = enumerate(map(_snapshot, images))
+    source: Iterator[tuple[int, ImageLike]] = enumerate(map(_snapshot, images))
+    first = list(islice(source, _CHUNK + 1))
+    if len(first) <= _CHUNK:  # a camera loop's handful, for which starting threads would take longer
+        yield from work(first)
+        return
+    source, workers = chain(first, source), min(len(os.sched_getaffinity(0)), 16)
     pending: deque[Future[list[T | UserError]]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         while True:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -11,7 +11,16 @@ from mid_fast.data.images import BLANK
 from mid_fast.data.layouts import Dataset, OwnDataset, Sample
 from mid_fast.runtime.errors import UserError, some
 
-Record = dict[str, Any]
+
+class Record(TypedDict):
+    """Whom one training run saw."""
+
+    dataset: str
+    root: str
+    trial: int
+    identities: list[str]
+    images: NotRequired[str]  # `packed` digests
+    witnesses: NotRequired[dict[str, int]]  # what format version 1 has instead: some files' hashes, with their sizes
 
 
 def packed(digests: np.ndarray) -> str:
@@ -20,6 +29,7 @@ def packed(digests: np.ndarray) -> str:
 
 
 def unpacked(text: str) -> np.ndarray:
+    """The digests that `packed` wrote."""
     return np.frombuffer(base64.b64decode(text), "<u8")
 
 
@@ -32,6 +42,12 @@ def training_record(dataset: Dataset, train: list[Sample], digests: np.ndarray) 
         "identities": sorted({sample.identity for sample in train}),
         "images": packed(digests),
     }
+
+
+def without_names(records: list[Record]) -> list[Record]:
+    """For a file that will be handed on: no path, and no name from a user's own dataset. The digests stay."""
+    own = {layout.name for layout in OwnDataset.__subclasses__()}
+    return [{**r, "root": "", "identities": [] if r["dataset"] in own else r["identities"]} for r in records]
 
 
 def refuse_leak(records: list[Record], dataset: Dataset, scored: list[Sample], digests: np.ndarray) -> None:

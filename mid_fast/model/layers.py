@@ -13,8 +13,15 @@ from mid_fast.settings.modality import ALL, MIXED
 NORM_MOMENTUM = 0.1
 
 
+def random_weights(*shape: int, std: float) -> Tensor:
+    """Normal. Those without data are not drawn: any arithmetic on them would import torch's compiler, for a second."""
+    weights = torch.empty(shape)
+    return weights if weights.is_meta else weights.normal_().mul_(std)
+
+
 def _initial_filter(in_channels: int, out_channels: int, size: int) -> Tensor:
-    return nn.init.kaiming_normal_(torch.empty(out_channels, in_channels, size, size), mode="fan_out")
+    """He's, by fan-out."""
+    return random_weights(out_channels, in_channels, size, size, std=(2 / (out_channels * size * size)) ** 0.5)
 
 
 class MACDConv2d(nn.Module):
@@ -58,7 +65,8 @@ class MACDConv2d(nn.Module):
             raise ValueError(f"num_bases must be between 1 and {height * width}, not {count}")
         self.bases = nn.Parameter(weight.new_empty(modalities, count, height, width), weight.requires_grad)
         self.coeff = nn.Parameter(weight.new_empty(count, inputs, outputs), weight.requires_grad)
-        self.load_filter(weight)
+        if not weight.is_meta:
+            self.load_filter(weight)
 
     @torch.no_grad()
     def load_filter(self, weight: Tensor) -> None:
@@ -127,9 +135,9 @@ class ConvNorm(nn.Module):
         self.size, self.own_norms = size, own_norms
         self.closes_bottleneck = False  # a 1×1 that feeds such a block's sum
         # γ with β, and the mean with the variance: one tensor each halves the small kernels of a step.
-        one_zero = torch.tensor([[1.0], [0.0]]).repeat(ALL.stop if own_norms else 1, 1, out_channels)
-        self.affine = nn.Parameter(one_zero)
-        self.register_buffer("running", one_zero.flip(1))
+        ones, zeros, rows = [1.0] * out_channels, [0.0] * out_channels, ALL.stop if own_norms else 1
+        self.affine = nn.Parameter(torch.tensor([[ones, zeros]] * rows))
+        self.register_buffer("running", torch.tensor([[zeros, ones]] * rows))
 
     def norm_rows(self, modalities: slice) -> slice:
         """The rows of `affine` and `running` that serve these modalities."""

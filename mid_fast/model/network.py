@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.backends.eager import Eager
+from mid_fast.model.layers import random_weights
 from mid_fast.model.timm_backbone import TimmBackbone
 from mid_fast.settings.config import Config
 from mid_fast.settings.groups import NetworkSettings
@@ -26,7 +27,7 @@ class PartHead(nn.Module):
         super().__init__()
         self.stripes, self.p = config.stripes, config.gem_p
         parts = config.stripes + 1
-        self.projection = nn.Parameter(torch.randn(parts, channels, config.embedding) * (2 / channels) ** 0.5)
+        self.projection = nn.Parameter(random_weights(parts, channels, config.embedding, std=(2 / channels) ** 0.5))
         self.norm = nn.BatchNorm1d(parts * config.embedding)
 
     def forward(self, maps: Maps, backend: Backend[Maps]) -> Tensor:
@@ -40,7 +41,7 @@ class Network(nn.Module):
         super().__init__()
         self.backbone = TimmBackbone(config) if config.timm_name else Backbone(config)
         self.head = PartHead(self.backbone.channels, config)
-        self.classifiers = nn.Parameter(torch.randn(config.stripes + 1, config.embedding, classes) * 0.001)
+        self.classifiers = nn.Parameter(random_weights(config.stripes + 1, config.embedding, classes, std=0.001))
 
     def features(self, early_maps: Maps, modalities: slice, backend: Backend[Maps]) -> Tensor:
         return self.head(self.backbone.late(early_maps, modalities, backend), backend)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mid_fast.data.provenance import Record
 from mid_fast.model.network import Network
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError
@@ -22,12 +23,12 @@ _HEADER = "epoch", "trained_on", "calibration", "adapted_to"
 
 @dataclass(frozen=True)
 class SavedModel:
+    """The `tensors` lie under `network.` and `agent.`, and an adapted model's statistics under each modality's name."""
+
     config: Config
-    tensors: dict[
-        str, Tensor
-    ]  # under `network.` and `agent.`; an adapted model's statistics under each modality's name
+    tensors: dict[str, Tensor]
     epoch: float
-    trained_on: list[dict[str, Any]]  # see data/provenance.py; a fine-tuned model keeps its parents' too
+    trained_on: list[Record]  # a fine-tuned model keeps its parents' too
     calibration: dict[str, Any] = field(default_factory=dict)  # see scoring/calibration.py
     adapted_to: str = ""  # the images that its statistics are of, as `provenance.packed` gives them
 
@@ -40,7 +41,7 @@ class SavedModel:
         model = cls(
             config_from_json(header["config"]), tensors, **{name: header[name] for name in _HEADER if name in header}
         )
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        if not all(tensor.sum().isfinite() for tensor in tensors.values()):  # a sum needs no mask of its own
             raise UserError(f"{path} is damaged: some of its weights are not finite")
         return model
 
@@ -49,16 +50,33 @@ class SavedModel:
         header = {"config": asdict(self.config)} | {name: getattr(self, name) for name in _HEADER}
         tensorfile.save(run if run.is_file() else run / MODEL_FILE, "model", self.tensors, header)
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of its input."""
+        return self.config.size
+
+    @property
+    def dimensions(self) -> int:
+        """The length of its embeddings."""
+        return (self.config.stripes + 1) * self.config.embedding
+
+    @property
+    def trial(self) -> int:
+        """The split of RegDB that it trained on, if it trained on RegDB."""
+        return self.config.trial
+
     def part(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors under that prefix, without it."""
         return {k.removeprefix(f"{prefix}."): v for k, v in self.tensors.items() if k.startswith(f"{prefix}.")}
 
     @cached_property
     def network(self) -> Network:
-        """In eval mode, on the CPU."""
-        state = self.part("network")
-        with torch.random.fork_rng(devices=[]):  # loading a model must not move the caller's random numbers
+        """In eval mode, on the CPU. It is built around the stored tensors, with none of its own to initialise."""
+        state = {name: tensor.cpu() for name, tensor in self.part("network").items()}
+        # timm makes its own weights regardless, which must not move the caller's random numbers.
+        with torch.random.fork_rng(devices=[]) if self.config.timm_name else torch.device("meta"):
             network = Network(self.config, state["classifiers"].shape[2])
-        network.load_state_dict(state)
+        network.load_state_dict(state, assign=True)
         return network.eval()
 
     def network_for(self, modality: str) -> Network:
@@ -69,6 +87,7 @@ class SavedModel:
         network.load_state_dict(statistics, strict=False)
         return network
 
+    @cached_property
     def digest(self) -> str:
         """Equal for models that give equal embeddings."""
         digest = hashlib.sha256(repr((self.config.size, self.config.last_stride, self.config.gem_p)).encode())

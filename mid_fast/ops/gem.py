@@ -22,7 +22,7 @@ def gem_pool(x: Tensor, stripes: int, p: float = 3.0) -> Tensor:
     return gem_forward(x, stripes, p, FLOOR)
 
 
-def _weights(x: Tensor, stripes: int) -> Tensor:
+def part_weights(x: Tensor, stripes: int) -> Tensor:
     """(stripes + 1, H): each row's weight in each part's mean."""
     height, width = x.shape[2:]
     row, part = torch.arange(height, device=x.device), torch.arange(stripes + 1, device=x.device)[:, None]
@@ -34,12 +34,12 @@ def _weights(x: Tensor, stripes: int) -> Tensor:
 @kernel_op("gem")
 def gem_forward(x: Tensor, stripes: int, p: float, floor: float) -> Tensor:
     rows = x.permute(0, 2, 3, 1).to(wide(x.dtype)).clamp(min=floor).pow(p).sum(2)
-    return (_weights(x, stripes) @ rows).pow(1 / p).contiguous()
+    return (part_weights(x, stripes) @ rows).pow(1 / p).contiguous()
 
 
 @kernel_op("gem")
 def gem_grad(x: Tensor, out: Tensor, grad: Tensor, p: float, floor: float) -> Tensor:
-    rows = _weights(x, out.shape[1] - 1).T @ (grad * out.pow(1 - p))
+    rows = part_weights(x, out.shape[1] - 1).T @ (grad * out.pow(1 - p))
     values = x.permute(0, 2, 3, 1).to(out.dtype)
     d_x = torch.where(values >= floor, values.pow(p - 1) * rows[:, :, None], 0)
     return channels_last(d_x.permute(0, 3, 1, 2).to(x.dtype))

@@ -33,7 +33,7 @@ def suits(filters: Tensor, stride: int, dtype: torch.dtype) -> bool:
     )
 
 
-def transformed(filters: Tensor) -> Tensor:
+def _transformed(filters: Tensor) -> Tensor:
     """(Cout, 3, 3, Cin) → (25, Cin, Cout)."""
     return (_SMALL @ filters.permute(1, 2, 0, 3).reshape(9, -1)).view(25, len(filters), -1).mT
 
@@ -47,7 +47,7 @@ def _tiles(x: Tensor, border: int) -> Tensor:
     return ((_INPUT if border else _SMALL) @ tiles).view(25, -1, channels)
 
 
-def convolve_transformed(x: Tensor, filters: Tensor) -> Tensor:
+def _convolve_transformed(x: Tensor, filters: Tensor) -> Tensor:
     count, _, height, width = x.shape
     down, across = -(-height // 3), -(-width // 3)
     blocks = (_SMALL.T @ (_tiles(x, 1) @ filters).flatten(1)).view(3, 3, count, down, across, -1)
@@ -59,15 +59,16 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, filters: Tensor) -> Tensor:
         ctx.save_for_backward(x, filters)
-        return convolve_transformed(x, transformed(filters))
+        return _convolve_transformed(x, _transformed(filters))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, filters = ctx.saved_tensors
-        d_x = convolve_transformed(grad, transformed(filters.flip(1, 2)).mT)
+        d_x = _convolve_transformed(grad, _transformed(filters.flip(1, 2)).mT)
         d_filters = _SMALL.T @ (_tiles(grad, 0).mT @ _tiles(x, 1)).flatten(1)
         return d_x, d_filters.view(3, 3, len(filters), -1).permute(2, 0, 1, 3)
 
 
 def convolve(x: Tensor, filters: Tensor) -> Tensor:
+    """(N, Cin, H, W) and (Cout, 3, 3, Cin) → (N, Cout, H, W), with both gradients."""
     return _Convolve.apply(x, filters)

@@ -1,81 +1,130 @@
 """Images to embeddings."""
 
+import copy
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import partial
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from mid_fast.data.images import ImageLike, load_many, several
-from mid_fast.model.backends.folded import FoldedNetwork
+from mid_fast.model.backends.folded import FoldedNetwork, Target
 from mid_fast.model.saved import SavedModel
-from mid_fast.ops.common import exact_float32
+from mid_fast.ops.common import exact_float32, has_onednn
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.hardware import pick_device
+from mid_fast.runtime.run_folder import MODEL_FILE
 from mid_fast.scoring.calibration import Calibration
-from mid_fast.settings.modality import modality_index
+from mid_fast.serving.exported import Embedder, Export, export_file
+from mid_fast.settings.modality import MODALITIES, modality_index
 
-_PIXELS_IN_A_BATCH = {"cpu": 1 << 18, "cuda": 1 << 22}  # on a CPU, few enough for the maps to stay in the cache
+_PIXELS_IN_A_BATCH = {"cpu": 1 << 16, "cuda": 1 << 22}  # on a CPU, few enough for the maps to stay in the cache
+
+
+@torch.inference_mode()
+def _run_in_torch(network: FoldedNetwork, device: torch.device, pixels: np.ndarray) -> np.ndarray:
+    with exact_float32(device):
+        return network(torch.from_numpy(pixels).to(device)).cpu().numpy()
+
+
+def _folded(model: SavedModel, device: torch.device, dtype: torch.dtype) -> list[Embedder]:
+    target = Target(model.size, dtype, packed=device.type == "cpu" and dtype == torch.float32 and has_onednn())
+    shared: dict[Any, Any] = {}
+    with exact_float32(torch.device("cpu")):
+        networks = [FoldedNetwork(model.network_for(name), m, target, shared) for m, name in enumerate(MODALITIES)]
+    return [partial(_run_in_torch, network.to(device), device) for network in networks]
 
 
 class Encoder:
-    """A trained model, folded into one plain ResNet for each modality."""
+    """Turns crops of people into embeddings, whose inner product is their cosine. Make one with `Encoder.load`.
 
-    def __init__(self, model: SavedModel, device: str = "auto", precision: str = "float32", flip: bool = False) -> None:
+    Everything is prepared when it is made, so a call with one crop costs no more than that crop's own arithmetic.
+
+    Attributes:
+        size: the height and width that images are resized to.
+        dimensions: the length of an embedding.
+
+    Example:
+        encoder = Encoder.load("runs/campus")
+        night, day = encoder.encode(["night.png"], "infrared"), encoder.encode(["a.jpg", "b.jpg"], "visible")
+        print(night @ day.T)
+    """
+
+    def __init__(
+        self, model: SavedModel | Export, device: str = "auto", precision: str = "float32", flip: bool = False
+    ) -> None:
         if precision not in ("float32", "float16", "bfloat16"):
             raise UserError(f"precision must be float32, float16 or bfloat16, not {precision!r}")
-        self.model, self.device, self.flip = model, pick_device(device), flip
-        self.size, self.dimensions = model.config.size, (model.config.stripes + 1) * model.config.embedding
+        self.model, self.flip, self.size, self.dimensions = model, flip, model.size, model.dimensions
+        if isinstance(model, Export):
+            if device not in ("auto", "cpu") or precision != "float32":
+                raise UserError("an export runs on the CPU, in its own precision. For any other, load the run itself")
+            self.device, self._embedders = torch.device("cpu"), [model.embedder(name) for name in MODALITIES]
+        else:
+            self.device = pick_device(device)
+            self._embedders = _folded(model, self.device, getattr(torch, precision))
         self.batch_size = max(_PIXELS_IN_A_BATCH[self.device.type] // (self.size[0] * self.size[1]), 1)
-        self._dtype: torch.dtype = getattr(torch, precision)
-        self._folded: dict[int, FoldedNetwork] = {}
 
     @classmethod
     def load(
         cls, run: str | os.PathLike[str], device: str = "auto", precision: str = "float32", flip: bool = False
     ) -> "Encoder":
-        """`run` is a run folder or its model file. With `flip`, an image's embedding is averaged with its mirror's."""
-        return cls(SavedModel.load(run), device, precision, flip)
+        """Opens a trained model.
 
-    @cached_property
+        Args:
+            run: a run's folder, its model file, or an export's folder.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`. An export runs on the CPU, in ONNX Runtime.
+            precision: `float16` or `bfloat16` is faster where the hardware has it, but moves the embeddings.
+            flip: average each image's embedding with its mirror's.
+        """
+        folder = Path(run).expanduser()
+        exported = not (folder / MODEL_FILE).exists() and any(export_file(folder, m).exists() for m in MODALITIES)
+        return cls(Export.open(folder) if exported else SavedModel.load(folder), device, precision, flip)
+
+    @property
     def digest(self) -> str:
         """Equal for encoders whose embeddings may be compared."""
-        return self.model.digest() + ("+flip" if self.flip else "")
+        return self.model.digest + ("+flip" if self.flip else "")
 
     @property
     def calibration(self) -> Calibration:
         """The model's. It was made without `flip`, and so says nothing of embeddings that have it."""
         return {} if self.flip else self.model.calibration
 
-    def _network(self, modality: str) -> FoldedNetwork:
-        index = modality_index(modality)
-        if index not in self._folded:
-            for_cpu = self.device.type == "cpu"
-            self._folded[index] = FoldedNetwork(self.model.network_for(modality), index, self._dtype, for_cpu).to(
-                self.device
-            )
-        return self._folded[index]
+    def without_flip(self) -> "Encoder":
+        """The same networks, as a search uses them."""
+        plain = copy.copy(self)
+        plain.flip = False
+        return plain
 
     def encode(self, images: Iterable[ImageLike], modality: str) -> np.ndarray:
-        """(n, D) float32 of unit length, for paths, PIL images or arrays of `modality`: `visible` or `infrared`."""
+        """Embeds images of one modality.
+
+        Args:
+            images: paths, PIL images or arrays, of any size. An array is H×W or H×W×1 of any numeric dtype, or H×W×3
+                or H×W×4 of uint8 in RGB order. Any iterable will do, and is read a batch at a time.
+            modality: `visible` or `infrared`.
+
+        Returns:
+            (n, dimensions) float32, each row of unit length.
+        """
         return self.encode_pixels(load_many(several(images), self.size), modality)
 
-    @torch.inference_mode()
     def encode_pixels(self, pixels: Iterable[np.ndarray], modality: str) -> np.ndarray:
         """As `encode`, for (H, W, 3) uint8 arrays that already have the model's size."""
-        network, source = self._network(modality), iter(pixels)
+        embed, source = self._embedders[modality_index(modality)], iter(pixels)
         # One buffer that grows in place, where a list of batches would need twice the memory to be joined.
         embeddings = bytearray()
-        with exact_float32(self.device):
-            while images := [np.array(image) for image in islice(source, self.batch_size)]:  # its buffer may be reused
-                batch = torch.from_numpy(np.stack(images)).to(self.device)
-                features = network(batch)
-                if self.flip:
-                    features = F.normalize(features + network(batch.flip(2)))
-                if not features.isfinite().all():
-                    raise UserError(f"the model gives embeddings that are not finite in {self._dtype}")
-                embeddings += features.cpu().numpy().data
+        while images := [np.array(image) for image in islice(source, self.batch_size)]:  # its buffer may be reused
+            features = embed(batch := np.array(images))
+            if self.flip:
+                features = features + embed(batch[:, :, ::-1].copy())
+                features /= np.linalg.norm(features, axis=1, keepdims=True)
+            if not np.isfinite(features).all():
+                raise UserError("the model gives embeddings that are not finite in this precision")
+            embeddings += features.data
         return np.frombuffer(embeddings, np.float32).reshape(-1, self.dimensions)

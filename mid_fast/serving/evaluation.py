@@ -99,7 +99,7 @@ def score_encoder(benchmark: Benchmark, encoder: Encoder, pixels: PixelSource, r
     """The caller must have checked that the model has not trained on these people."""
 
     def without_flip(samples: list[Sample]) -> np.ndarray:
-        return embed(Encoder(encoder.model, str(encoder.device)), samples, pixels)
+        return embed(encoder.without_flip(), samples, pixels)
 
     features = embed(encoder, benchmark.protocol.samples, pixels)
     scored = score_features(benchmark, features, encoder.device, rerank, without_flip if encoder.flip else None)

@@ -10,49 +10,69 @@ import torch
 from PIL import Image
 
 from mid_fast.data.images import load_pixels
-from mid_fast.model.backends.folded import FoldedNetwork
+from mid_fast.data.provenance import without_names
+from mid_fast.model.backends.folded import FoldedNetwork, Target
+from mid_fast.model.saved import SavedModel
 from mid_fast.runtime.errors import UserError, needs
 from mid_fast.runtime.files import replacing
 from mid_fast.serving.encoder import Encoder
+from mid_fast.serving.exported import INPUT, OUTPUT, Export, export_file
 from mid_fast.settings.modality import MODALITIES
 
 LEAST_COSINE = 0.9999
 
+Models = dict[str, bytes]  # ONNX, by modality, and as yet without metadata
 
-def export_onnx(encoder: Encoder, folder: Path) -> dict[Path, float]:
-    """Returns each file written, with its lowest cosine to the encoder."""
-    with needs("export", "export"):
+
+def check_folder(folder: Path) -> None:
+    """Refuses at once an export that could not be made, or that would replace a file."""
+    with needs("export", "exporting"):
         import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
-    paths = {modality: folder / f"{modality}.onnx" for modality in MODALITIES}
-    if existing := [str(path) for path in paths.values() if path.exists()]:
+    if existing := [path for modality in MODALITIES if (path := export_file(folder, modality)).exists()]:
         raise UserError(f"{existing[0]} exists already; remove it or choose another --out")
 
-    models = _convert(encoder)
-    cosines = {paths[modality]: _lowest_cosine(model, encoder, modality) for modality, model in models.items()}
-    for path, cosine in cosines.items():
+
+def in_float32(model: SavedModel) -> tuple[Models, Export, float]:
+    """The ONNX models, the export that runs them, and their lowest cosine to the encoder."""
+    models, facts = _converted(model), (model.digest, model.size, model.dimensions, model.epoch, model.trial)
+    export = Export({}, "float32", *facts, without_names(model.trained_on), model.adapted_to, model.calibration)
+    export, encoder = export.running(models), Encoder(model, "cpu")
+    cosines = {modality: _lowest_cosine(Encoder(export), encoder, modality) for modality in MODALITIES}
+    for modality, cosine in cosines.items():
         if not cosine >= LEAST_COSINE:
             raise UserError(
-                f"{path.name} agrees with the encoder only to a cosine of {cosine:.6f}; nothing was written"
+                f"{modality}.onnx agrees with the encoder only to a cosine of {cosine:.6f}; nothing was written"
             )
-    for modality, model in models.items():
-        with replacing(paths[modality]) as scratch:
-            scratch.write_bytes(model)
-    return cosines
+    return models, export, min(cosines.values())
 
 
-def _convert(encoder: Encoder) -> dict[str, bytes]:
+def write_export(folder: Path, models: Models, export: Export) -> list[Path]:
+    """Writes each model with the export's metadata, and returns the files."""
+    import onnx
+
+    for modality, content in models.items():
+        model = onnx.load_from_string(content)
+        onnx.helper.set_model_props(model, export.metadata(modality))
+        with replacing(export_file(folder, modality)) as scratch:
+            scratch.write_bytes(model.SerializeToString())
+    return [export_file(folder, modality) for modality in models]
+
+
+def _converted(model: SavedModel) -> Models:
     """The modalities differ only in their weights, so the slow tracing is done once."""
     from onnxscript import optimizer
 
-    networks = {name: FoldedNetwork(encoder.model.network_for(name), index) for index, name in enumerate(MODALITIES)}
+    networks = {
+        name: FoldedNetwork(model.network_for(name), m, Target(model.size)) for m, name in enumerate(MODALITIES)
+    }
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists every torchvision op that it will not need
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program: Any = torch.onnx.export(
             networks[MODALITIES[0]],
-            (torch.zeros(2, *encoder.size, 3, dtype=torch.uint8),),
-            input_names=["pixels"],
-            output_names=["embedding"],
+            (torch.zeros(2, *model.size, 3, dtype=torch.uint8),),
+            input_names=[INPUT],
+            output_names=[OUTPUT],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
             optimize=False,  # not before each modality's weights are in: it merges and renames them
@@ -60,25 +80,21 @@ def _convert(encoder: Encoder) -> dict[str, bytes]:
         )
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    models = {}
+    models, used = {}, program.model.graph.initializers.keys()
     for modality, network in networks.items():
-        weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
         program.apply_weights(
-            {name: weights[name] for name in weights.keys() & program.model.graph.initializers.keys()}
+            {name: tensor.contiguous() for name, tensor in network.state_dict().items() if name in used}
         )
-        program.model.metadata_props.update(modality=modality, model=encoder.digest)
+        # Optimising also turns Constant nodes into tensors. OpenCV reads a node's `value_ints` as 32 bits, and then
+        # cannot join them to the 64 bits of a Shape.
         models[modality] = optimizer.optimize(program.model_proto).SerializeToString()
     return models
 
 
-def _lowest_cosine(model: bytes, encoder: Encoder, modality: str) -> float:
-    from onnxruntime import InferenceSession
-
-    session, rng = InferenceSession(model, providers=["CPUExecutionProvider"]), np.random.default_rng(0)
-    cosines = []
+def _lowest_cosine(exported: Encoder, encoder: Encoder, modality: str) -> float:
+    rng, cosines = np.random.default_rng(0), []
     for batch in 1, 3:
         blotches = rng.integers(256, size=(batch, 12, 6, 3), dtype=np.uint8)  # more like a crop than noise is
-        pixels = np.stack([load_pixels(Image.fromarray(image), encoder.size) for image in blotches])
-        (embeddings,) = session.run(None, {"pixels": pixels})
-        cosines += (embeddings * encoder.encode_pixels(pixels, modality)).sum(1).tolist()
+        pixels = [load_pixels(Image.fromarray(image), encoder.size) for image in blotches]
+        cosines += (exported.encode_pixels(pixels, modality) * encoder.encode_pixels(pixels, modality)).sum(1).tolist()
     return float(np.min(cosines))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from mid_fast.data.layouts import Sample
+from mid_fast.data.provenance import Record
 from mid_fast.data.store import ImageStore
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError, some
@@ -24,7 +25,7 @@ class Progress:
     config: dict[str, Any]
     data: dict[str, list[int]]
     processes: int
-    trained_on: list[dict[str, Any]]
+    trained_on: list[Record]
     decoding: int = 1  # the version of the decoder whose pixels `data` describes
     step: int = 0
     epoch_seconds: float = 0.0  # spent so far on an unfinished epoch

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from mid_fast.data.layouts import Dataset, Sample, open_dataset
+from mid_fast.data.provenance import Record
 from mid_fast.data.splits import split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
@@ -53,7 +53,7 @@ def load_data(config: Config, run: Path) -> RunData:
     return RunData(dataset, train, protocol, ImageStore(dataset.root, (s.path for s in train + scored), config.size))
 
 
-def initialise(objective: Objective) -> list[dict[str, Any]]:
+def initialise(objective: Objective) -> list[Record]:
     """Loads the starting weights, and returns the record of whom they were trained on."""
     config = objective.config
     if not config.init:

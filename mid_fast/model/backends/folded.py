@@ -1,7 +1,7 @@
-"""For inference: one modality's bases and norms, folded into a plain ResNet that takes bytes."""
+"""For inference: one modality's bases and norms, folded into a plain network that takes bytes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,57 +9,99 @@ from torch import Tensor, nn
 
 from mid_fast.kernels.bundles import EPS
 from mid_fast.model.backbone import Backbone
-from mid_fast.model.backends.base import Backend
+from mid_fast.model.backends.base import Backend, Branch
 from mid_fast.model.backends.eager import Eager
-from mid_fast.model.layers import ConvNorm
+from mid_fast.model.layers import ConvNorm, MACDConv2d
 from mid_fast.model.network import Network
-from mid_fast.ops import winograd
-from mid_fast.ops.gem import FLOOR, gem_forward
+from mid_fast.ops.gem import FLOOR, part_weights
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 
 
 class FoldedConv(nn.Module):
+    """A unit as one convolution with a bias, for one modality."""
+
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, unit: ConvNorm, modality: int, dtype: torch.dtype, for_cpu: bool) -> None:
+    def __init__(self, unit: ConvNorm, modality: int) -> None:
         super().__init__()
         rows = unit.norm_rows(slice(modality, modality + 1))
         ((gamma, beta),), ((mean, variance),) = unit.affine[rows], unit.running[rows]
         scale = gamma * (variance + EPS).rsqrt()
         filters = unit.conv.filters(slice(modality, modality + 1))[0] * scale[:, None, None, None]
         self.stride, self.padding = unit.conv.stride, unit.conv.padding
-        self.winograd = for_cpu and winograd.suits(filters, self.stride, dtype)
-        self.register_buffer("weight", winograd.transformed(filters) if self.winograd else filters.permute(0, 3, 1, 2))
+        self.register_buffer("weight", filters.permute(0, 3, 1, 2))
         self.register_buffer("bias", beta - mean * scale)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.winograd:
-            return winograd.convolve_transformed(x, self.weight).add_(self.bias[:, None, None])
-        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+    def forward(self, x: Tensor, relu: bool, onto: Tensor | None = None) -> Tensor:
+        """The convolution, plus `onto`, which it may overwrite, and then perhaps a ReLU."""
+        y = F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+        y = y if onto is None else y.add_(onto)
+        return y.relu_() if relu else y
+
+
+class PackedConv:
+    """A `FoldedConv` for a CPU in float32: oneDNN adds and rectifies as it writes, and keeps the weights in its layout.
+
+    `F.conv2d` would lay them out anew in every call, which for one image takes as long as the arithmetic.
+    """
+
+    def __init__(self, folded: FoldedConv) -> None:
+        self._weight, self._bias, self._packed = folded.weight, folded.bias, False
+        self._geometry = [folded.padding] * 2, [folded.stride] * 2, [1, 1], 1
+
+    def __call__(self, x: Tensor, relu: bool, onto: Tensor | None = None) -> Tensor:
+        ops: Any = torch.ops.mkldnn
+        if not self._packed:  # the layout depends on the size of the maps, which the first call tells
+            self._weight, self._packed = ops._reorder_convolution_weight(self._weight, *self._geometry, x.shape), True
+        operands, activation = (x, self._weight, self._bias, *self._geometry), "relu" if relu else "none"
+        if onto is None:
+            return ops._convolution_pointwise.default(*operands, activation, [], "")
+        return ops._convolution_pointwise_.binary(onto, *operands, "add", 1.0, activation, [], "")
 
 
 class Folded(Eager):
-    """Each unit is one convolution with a bias, for one modality."""
+    """Runs the blocks' wiring on each unit's folded convolution."""
 
-    def __init__(self, convolutions: dict[ConvNorm, FoldedConv]) -> None:
+    def __init__(self, convolutions: dict[ConvNorm, Any]) -> None:
         self._convolutions = convolutions
 
     def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Tensor:
         return Backend.run(self, blocks, x, modalities)  # there are no modalities to split
 
-    def normalised(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
-        return self._convolutions[unit](x)
+    def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Tensor:
+        return F.max_pool2d(self.activated(unit, images, modalities), 3, 2, 1)  # runtimes fuse a ReLU that comes first
+
+    def activated(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
+        return self._convolutions[unit](x, True)
+
+    def joined(self, main: Branch, shortcut: Branch, modalities: slice) -> Tensor:
+        onto = shortcut.x if shortcut.unit is None else self._convolutions[shortcut.unit](shortcut.x, False)
+        assert main.unit is not None
+        return self._convolutions[main.unit](main.x, True, onto)
+
+
+class Target(NamedTuple):
+    """What a network is folded for. A `packed` one runs only on a CPU, and cannot be exported."""
+
+    size: tuple[int, int]
+    dtype: torch.dtype = torch.float32
+    packed: bool = False
 
 
 class FoldedResNet(nn.Module):
-    """From images to the last maps, for one modality."""
+    """From images to the last maps. `done` lets the modalities share the convolutions in which they do not differ."""
 
-    def __init__(self, backbone: Backbone, modality: int, dtype: torch.dtype, for_cpu: bool) -> None:
+    def __init__(self, backbone: Backbone, modality: int, target: Target, done: dict[Any, Any]) -> None:
         super().__init__()
-        units = (unit for unit in backbone.modules() if isinstance(unit, ConvNorm))
-        folded = {unit: FoldedConv(unit, modality, dtype, for_cpu) for unit in units}
-        self.convolutions, self._backend = nn.ModuleList(folded.values()).to(dtype), Folded(folded)
+        folded = {}
+        for unit in (unit for unit in backbone.modules() if isinstance(unit, ConvNorm)):
+            key = unit, modality if unit.own_norms or isinstance(unit.conv, MACDConv2d) else None
+            if key not in done:
+                conv = FoldedConv(unit, modality).to(target.dtype)
+                done[key] = PackedConv(conv) if target.packed else conv
+            folded[unit] = done[key]
+        self.convolutions, self._backend = nn.ModuleList(() if target.packed else folded.values()), Folded(folded)
         # A list is no submodule, so the blocks lend their wiring and none of their weights.
         self._blocks, self._modalities = list(backbone.blocks), slice(modality, modality + 1)
 
@@ -73,31 +115,38 @@ class FoldedNetwork(nn.Module):
 
     pixel_mean: Tensor
     pixel_std: Tensor
+    pooling: Tensor
     projection: Tensor
     bias: Tensor
 
     @torch.no_grad()
-    def __init__(
-        self, network: Network, modality: int, dtype: torch.dtype = torch.float32, for_cpu: bool = False
-    ) -> None:
+    def __init__(self, network: Network, modality: int, target: Target, done: dict[Any, Any] | None = None) -> None:
         super().__init__()
-        backbone, self.dtype = network.backbone, dtype
+        backbone, self.dtype = network.backbone, target.dtype
         if isinstance(backbone, Backbone):
-            self.backbone: nn.Module = FoldedResNet(backbone, modality, dtype, for_cpu)
+            self.backbone: nn.Module = FoldedResNet(backbone, modality, target, {} if done is None else done)
         else:
-            self.backbone = backbone.for_modality(modality).to(dtype)
+            self.backbone = backbone.for_modality(modality).to(target.dtype)
+        # Repeated along a row of the image: an operand that is only three wide keeps a runtime from using vectors.
+        self.register_buffer("pixel_mean", 255 * torch.tensor(PIXEL_MEAN).repeat(target.size[1], 1))
+        self.register_buffer("pixel_std", 255 * torch.tensor(PIXEL_STD).repeat(target.size[1], 1))
 
         head, norm = network.head, network.head.norm
         assert norm.running_mean is not None and norm.running_var is not None
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        self.stripes, self.p = head.stripes, head.p
+        scale, self.p = norm.weight * (norm.running_var + norm.eps).rsqrt(), head.p
         self.register_buffer("projection", head.projection * scale.view(head.stripes + 1, 1, -1))
         self.register_buffer("bias", norm.bias - norm.running_mean * scale)
-        self.register_buffer("pixel_mean", 255 * torch.tensor(PIXEL_MEAN))
-        self.register_buffer("pixel_std", 255 * torch.tensor(PIXEL_STD))
         self.eval()
+        # One blank image tells the size of the last maps, and leaves nothing to prepare for the first real one.
+        maps = self._maps(torch.zeros(1, *target.size, 3, dtype=torch.uint8))
+        self.register_buffer("pooling", part_weights(maps.float(), head.stripes))
+
+    def _maps(self, pixels: Tensor) -> Tensor:
+        return self.backbone(((pixels.float() - self.pixel_mean) / self.pixel_std).to(self.dtype).permute(0, 3, 1, 2))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = ((pixels.float() - self.pixel_mean) / self.pixel_std).to(self.dtype).permute(0, 3, 1, 2)
-        pooled = gem_forward.reference(self.backbone(x), self.stripes, self.p, FLOOR)
-        return F.normalize((pooled.transpose(0, 1) @ self.projection).transpose(0, 1).flatten(1) + self.bias)
+        """`ops.gem_pool` and the head, in as few ops as they allow."""
+        rows = self._maps(pixels).permute(0, 2, 3, 1).float().clamp(min=FLOOR).pow(self.p).sum(2)
+        pooled = (self.pooling @ rows).pow(1 / self.p)
+        features = (pooled.transpose(0, 1) @ self.projection).transpose(0, 1).flatten(1) + self.bias
+        return features / torch.linalg.vector_norm(features, dim=1, keepdim=True)

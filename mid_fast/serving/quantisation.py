@@ -1,0 +1,97 @@
+"""An export in 8 bits, made by ONNX Runtime's quantiser and kept only if it ranks about as well."""
+
+import hashlib
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from mid_fast.runtime.errors import UserError
+from mid_fast.scoring.results import Metrics
+from mid_fast.serving.encoder import Encoder
+from mid_fast.serving.entries import spread
+from mid_fast.serving.evaluation import Benchmark, Scored, score_encoder
+from mid_fast.serving.exported import INPUT, Export
+from mid_fast.serving.onnx_export import Models
+from mid_fast.settings.modality import MODALITIES
+
+MOST_MAP_LOST = 1.0  # points, in any setting
+_IMAGES, _BATCH = 128, 4  # of each modality, from which the activations' ranges are taken
+_QUANTISED_OPS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
+
+
+class Quantised(NamedTuple):
+    """An 8-bit export, its scores, and the mean cosine of its test embeddings to the model's."""
+
+    models: Models
+    export: Export
+    metrics: Metrics
+    cosine: float
+
+
+def training_pixels(benchmark: Benchmark, size: tuple[int, int]) -> dict[str, np.ndarray]:
+    """Some of each modality's training images. The test images must stay unseen, since they judge the result."""
+    train, pixels = benchmark.dataset.train(), {}
+    for modality in MODALITIES:
+        paths = [sample.path for sample in train if sample.modality == modality]
+        if not paths:
+            raise UserError(
+                f"--int8 calibrates on training images, and {benchmark.dataset.source} has no {modality} ones"
+            )
+        chosen = [paths[index] for index in np.random.default_rng(0).permutation(spread(len(paths), _IMAGES))]
+        pixels[modality] = np.stack(list(benchmark.from_files(size)(chosen)))
+    return pixels
+
+
+def quantised_model(content: bytes, pixels: np.ndarray) -> bytes:
+    """The backbone in 8 bits. The pooling and the head stay in float32, since they cost little."""
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    model = onnx.load_from_string(content)
+    nodes = list(model.graph.node)
+    head = max(place for place, node in enumerate(nodes) if node.op_type == "ReduceSum")
+    batches = ({INPUT: pixels[start : start + _BATCH]} for start in range(0, len(pixels), _BATCH))
+    root, disabled = logging.getLogger(), logging.root.manager.disable
+    handlers = root.handlers[:]
+    logging.disable(logging.WARNING)  # it advises the optimising that has been done already, on the root logger
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            quantize_static(
+                model,
+                path := Path(folder, "int8.onnx"),
+                SimpleNamespace(get_next=lambda: next(batches, None)),
+                op_types_to_quantize=_QUANTISED_OPS,
+                nodes_to_exclude=[node.name for node in nodes[head:]],
+                activation_type=QuantType.QUInt8,
+                per_channel=True,
+                reduce_range=True,  # full weights saturate on a CPU without VNNI, which the check here would not show
+                extra_options={"CalibMovingAverage": True},  # the mean of the batches' ranges, unmoved by one outlier
+            )
+            return path.read_bytes()
+    finally:
+        logging.disable(disabled)
+        root.handlers[:] = handlers
+
+
+def quantised(
+    models: Models, export: Export, pixels: dict[str, np.ndarray], benchmark: Benchmark, before: Scored
+) -> Quantised:
+    """From a float32 export. `before` is its model's score on `benchmark`, which the result must all but keep."""
+    narrow = {modality: quantised_model(model, pixels[modality]) for modality, model in models.items()}
+    # Its embeddings are near the model's and not equal, so it gets indexes and thresholds of its own.
+    digest = f"{export.digest}+int8-{hashlib.sha256(b''.join(narrow.values())).hexdigest()[:16]}"
+    export = replace(export, precision="int8", digest=digest).running(narrow)
+    after = score_encoder(benchmark, Encoder(export), benchmark.from_files(export.size))
+    for setting, result in before.metrics["results"].items():
+        if result["mAP"] - (now := after.metrics["results"][setting]["mAP"]) > MOST_MAP_LOST:
+            raise UserError(
+                f"in 8 bits, the mAP of {setting} falls from {result['mAP']:.2f} to {now:.2f}, which is more than "
+                f"{MOST_MAP_LOST:g} point; nothing was written. Export without --int8"
+            )
+    cosine = float((before.features * after.features).sum(1).mean())
+    return Quantised(narrow, replace(export, calibration=after.calibration), after.metrics, cosine)
