@@ -132,7 +132,7 @@ def test_in_half_precision_the_fused_gradients_are_as_near_float64_as_the_eager_
 
 def test_the_fused_backward_pass_runs_once():
     objective, batch = random_step(tiny_config())
-    total, _ = objective(*batch, Fused())
+    total = objective(*batch, Fused()).loss
     total.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="only once"):
         total.backward()

@@ -80,7 +80,7 @@ class MACDConv2d(nn.Module):
 
     def filters(self, modalities: slice) -> Tensor:
         """(M, Cout, S, S, Cin)."""
-        fold = fold_filters if self.training else fold_filters.reference  # an op's first call imports torch's compiler
+        fold = fold_filters if self.training else fold_filters.reference  # folding once is not worth a kernel's tuning
         whole = len(range(len(self.bases))[modalities]) == len(self.bases)  # a slice's gradient would cost two launches
         return fold(self.bases if whole else self.bases[modalities], self.coeff)
 

@@ -50,6 +50,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.options = inputs[2:]
 
 
-gem_forward.registered.register_autograd(
-    lambda ctx, grad: (gem_grad(*ctx.saved_tensors, grad, *ctx.options), None, None, None), setup_context=_save
+torch.library.register_autograd(
+    gem_forward.registered,
+    lambda ctx, grad: (gem_grad(*ctx.saved_tensors, grad, *ctx.options), None, None, None),
+    setup_context=_save,
 )

@@ -14,6 +14,7 @@ from mid_fast.kernels.bundles import Bypass, Gate, Window
 from mid_fast.ops.choice.dispatch import kernel_op
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
+from mid_fast.ops.defining import define_op
 
 
 def macd_conv2d(x: Tensor, bases: Tensor, coeff: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
@@ -59,7 +60,8 @@ def fold_filters_grad(grad: Tensor, bases: Tensor, coeff: Tensor) -> tuple[Tenso
     return d_bases.to(bases.dtype).contiguous(), d_coeff.to(coeff.dtype).contiguous()
 
 
-fold_filters.registered.register_autograd(
+torch.library.register_autograd(
+    fold_filters.registered,
     lambda ctx, grad: fold_filters_grad(grad, *ctx.saved_tensors),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
@@ -107,6 +109,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return d_x, d_bases, d_coeff, None, None
 
 
-_op = torch.library.custom_op("mid_fast::macd_conv2d", _forward, mutates_args=())
-_op.register_fake(_forward)
-_op.register_autograd(_backward, setup_context=_save)
+_op = define_op("macd_conv2d", _forward, _forward)
+torch.library.register_autograd(_op, _backward, setup_context=_save)

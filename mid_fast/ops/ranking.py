@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mid_fast.ops import native
 from mid_fast.ops.common import FLOATS, INTEGERS, Array, as_tensor, check, wide
+from mid_fast.ops.defining import define_op
 
 
 class RankMetrics(NamedTuple):
@@ -48,7 +49,7 @@ def rank_metrics(
     """
     labels = [x if x is None else as_tensor(x) for x in (query_ids, gallery_ids, query_cameras, gallery_cameras)]
     rules = identity_cmc, drop_whole_camera, distances
-    return RankMetrics(*torch.ops.mid_fast.rank_metrics(as_tensor(scores).detach(), *labels, *rules))
+    return RankMetrics(*_op(as_tensor(scores).detach(), *labels, *rules))
 
 
 def kept_pairs(
@@ -185,8 +186,4 @@ def _fake(
     return _allocate(scores)
 
 
-# Not `custom_op`, whose first call imports torch's compiler: that would take longer than most evaluations.
-_NAME = "mid_fast::rank_metrics"
-torch.library.define(_NAME, torch.library.infer_schema(_run, mutates_args=()), tags=[torch.Tag.pt2_compliant_tag])
-torch.library.impl(_NAME, "default", _run)
-torch.library.register_fake(_NAME, _fake)
+_op = define_op("rank_metrics", _run, _fake)

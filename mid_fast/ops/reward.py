@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mid_fast.ops import native
 from mid_fast.ops.common import FLOATS, INTEGERS, check, exact_float32
+from mid_fast.ops.defining import define_op
 from mid_fast.ops.ranking import rank_metrics_reference
 
 _MOST_PAIRS_ON_GPU = 3000  # four rows of scores must fit in 48 KB of shared memory
@@ -77,8 +78,7 @@ def _self_check(device: torch.device) -> bool:
     return torch.allclose(actual.cpu(), expected, atol=1e-5)
 
 
-@torch.library.custom_op("mid_fast::mixup_reward", mutates_args=())
-def _op(
+def _run(
     f_rgb: Tensor, f_ir: Tensor, f_mix: Tensor, ids: Tensor, k: int, drop_source: bool = False, margin: bool = False
 ) -> Tensor:
     reward = _checked_output(f_rgb, f_ir, f_mix, ids, k)
@@ -88,4 +88,4 @@ def _op(
         return _count(torch.cat([f_rgb, f_ir, f_mix]).float(), ids.long().contiguous(), reward, k, drop_source, margin)
 
 
-_op.register_fake(_checked_output)
+_op = define_op("mixup_reward", _run, _checked_output)

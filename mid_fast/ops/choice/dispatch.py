@@ -14,6 +14,7 @@ import torch
 
 from mid_fast.ops.choice.schema import Schema
 from mid_fast.ops.choice.tuner import Contest, Tuner
+from mid_fast.ops.defining import define_op
 
 # Not a context variable: autograd runs a GPU's backward pass on another thread.
 _tuner = Tuner("auto")
@@ -68,10 +69,7 @@ class KernelOp:
     def __init__(self, reference: Callable[..., Any], module: str, has_kernel: Callable[..., bool]) -> None:
         self.reference, self.name = reference, reference.__name__
         self._module, self.has_kernel, self.schema = module, has_kernel, Schema(reference)
-        self.registered = torch.library.custom_op(
-            f"mid_fast::{self.name}", self._run, mutates_args=(), schema=self.schema.text
-        )
-        self.registered.register_fake(self._fake)
+        self.registered = define_op(self.name, self._run, self._fake, self.schema.text)
         KERNEL_OPS[self.name] = self
 
     def __call__(self, *args: Any) -> Any:
