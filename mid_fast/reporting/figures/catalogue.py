@@ -108,7 +108,10 @@ def drawn(subject: Subject) -> Iterator[tuple[Kind, Figure | MissingExtra]]:
 
 def rendered(figure: Figure, form: str, dpi: int) -> bytes:
     """The content of a file of that format."""
-    figure.savefig(content := io.BytesIO(), format=form, dpi=dpi, metadata=_METADATA.get(form))
+    for image in (image for axes in figure.axes for image in axes.images if image.get_interpolation() != "nearest"):
+        image.set_interpolation("none" if form == "pdf" else "bilinear")  # a PDF then holds the pixels as they are
+    quickly: Any = {"pil_kwargs": {"compress_level": 1}} if form == "png" else {}
+    figure.savefig(content := io.BytesIO(), format=form, dpi=dpi, metadata=_METADATA.get(form), **quickly)
     return content.getvalue()
 
 
