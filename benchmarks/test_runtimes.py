@@ -1,12 +1,17 @@
 """The encoder beside the runtimes that a user would deploy its export in. All start from crops of the model's size."""
 
+import statistics
 import sys
 import time
+import timeit
+from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from tabulate import tabulate
 
 from mid_fast import Encoder
 from mid_fast.model.network import Network
@@ -22,6 +27,7 @@ MODELS = {
     "small_plus": (Config(backbone="resnet18", blocks=(2, 2), height=96, width=48), 56),
     "ResNet-50": (Config(), 6),
 }
+_TURNS = 7
 CONTENDERS = [
     *("mid_fast, a run", "mid_fast, its export", "ONNX Runtime", "OpenVINO"),
     *("mid_fast, its int8 export", "OpenVINO on the int8 export"),
@@ -57,11 +63,16 @@ def runtime_of(contender, folder):
     return openvino.Core().compile_model(export / "visible.onnx", "CPU", options)
 
 
-@pytest.mark.parametrize("contender", CONTENDERS)
 @pytest.mark.parametrize("batched", [False, True])
-def test_encoding(batched, contender, folder, measure):
+def test_encoding(batched, folder, note):
+    """The contenders take turns, since the machine's speed drifts by more than some of them differ."""
     name, path, pixels = folder
-    run, pixels = runtime_of(contender, path), pixels if batched else pixels[:1]
-    time.sleep(0.3)  # until the last contender's threads have stopped spinning
-    rounds = 15 if batched or name == "ResNet-50" else 301
-    measure(f"{name}, {len(pixels)} a call", contender, lambda: run(pixels), rounds, memory=False)
+    pixels = pixels if batched else pixels[:1]
+    runtimes, times = {contender: runtime_of(contender, path) for contender in CONTENDERS}, defaultdict(list)
+    for _ in range(_TURNS):
+        for contender, encode in runtimes.items():
+            time.sleep(0.1)  # until the last contender's threads have stopped spinning
+            calls = timeit.repeat(partial(encode, pixels), number=1, repeat=4 if batched or "Res" in name else 100)
+            times[contender] += calls[1:]
+    rows = [(contender, 1000 * statistics.median(calls) / len(pixels)) for contender, calls in times.items()]
+    note(tabulate(rows, [f"{name}, {len(pixels)} a call", "ms an image"], floatfmt=".3f"))
