@@ -148,8 +148,9 @@ class Gallery:
         modality_index(modality)
         if len(ids) != len(vectors) or len(set(ids)) < len(ids):
             raise UserError(f"{len(vectors)} embeddings need as many different ids, not {len(set(ids))}")
-        new = [Embedded(Entry(id, modality, "embedding"), vector) for id, vector in zip(ids, vectors, strict=True)]
-        self._store(Change(new, [], 0))
+        now = time.time()
+        entries = (Entry(id, modality, "embedding", added=now) for id in ids)
+        self._store(Change(list(map(Embedded, entries, vectors)), [], 0), restamp=False)
 
     def forget(self, *ids: PathLike) -> int:
         """Erases those entries, or all that came from those files or folders, leaving no byte. Returns how many."""
@@ -286,5 +287,7 @@ class Gallery:
 
 
 def _match(entry: Entry, hit: nearest.Hit, bar: float | None) -> Match:
-    verdict = None if bar is None else hit.standing > bar
-    return Match(**vars(entry), score=hit.score, standing=hit.standing, above_threshold=verdict)
+    # Past `__init__`, which sets a frozen class's fields one by one, and would take longer than a small search.
+    match, verdict = object.__new__(Match), None if bar is None else hit.standing > bar
+    vars(match).update(vars(entry), score=hit.score, standing=hit.standing, above_threshold=verdict)
+    return match

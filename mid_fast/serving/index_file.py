@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ CREATE TABLE unused_vectors (slot INTEGER PRIMARY KEY);
 """
 _TELLING = "id", "path", "content", "details"
 _DETAILS = "kind", "camera", "start", "end", "frames", "stamp", "decoding", "stated", "added"
+_details_of, _to_json = attrgetter(*_DETAILS), json.JSONEncoder(default=datetime.isoformat).encode
 
 Stored = dict[int, Entry]  # by slot, which is the order of adding
 
@@ -60,13 +62,13 @@ class Census(NamedTuple):
 
 
 def _row(entry: Entry) -> tuple[Any, ...]:
-    details = json.dumps([getattr(entry, name) for name in _DETAILS], default=datetime.isoformat).encode()
+    details = _to_json(_details_of(entry)).encode()
     texts = os.fsencode(entry.id), os.fsencode(entry.path or ""), entry.content.to_bytes(8), details
     return MODALITIES.index(entry.modality), entry.is_track, *texts
 
 
 def _entry(infrared: int, id: bytes, path: bytes, content: bytes, details: bytes) -> Entry:
-    fields = dict(zip(_DETAILS, json.loads(details), strict=True))
+    fields = dict(zip(_DETAILS, json.loads(details.decode()), strict=True))
     fields |= {name: datetime.fromisoformat(fields[name]) for name in ("start", "end") if isinstance(fields[name], str)}
     return Entry(
         os.fsdecode(id), MODALITIES[infrared], path=os.fsdecode(path) or None, content=int.from_bytes(content), **fields

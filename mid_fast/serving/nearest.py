@@ -13,7 +13,8 @@ from mid_fast.serving.shelves import Shelves
 RERANKED = 500  # re-ranking is quadratic, so it sees only this many of each query's nearest
 _QUERIES_AT_ONCE = 128
 _FEW_ENTRIES = 2048  # up to this many, every score is computed exactly
-_LISTED_SHARE = 1 / 8  # of the gallery; a query that cannot rule out more has every score computed
+# A query may list this share of the gallery, and this many for each match. If it needs more, every score is computed.
+_LISTED_SHARE, _LISTED_A_MATCH = 1 / 8, 64
 _LEAST_SPREAD = 30  # in units of the estimates' noise; with less, a query's standings could not be taken from them
 
 
@@ -65,7 +66,7 @@ def _exact_scores(queries: np.ndarray, gallery: Shelves, listed: np.ndarray) -> 
 
 def _by_codes(queries: np.ndarray, gallery: Shelves, count: int) -> tuple[np.ndarray, Nearest]:
     """Which of the queries the codes could serve, and the answers of those."""
-    scan, parts = Scan.start(queries, count, int(_LISTED_SHARE * len(gallery)) + 8 * count), []
+    scan, parts = Scan.start(queries, count, int(_LISTED_SHARE * len(gallery)) + _LISTED_A_MATCH * count), []
     for start, shelf in gallery:
         parts.append(part := scan.shortlist(shelf.codes()))
         part["row"] += start
