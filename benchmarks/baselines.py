@@ -24,10 +24,11 @@ from mid_fast.training.routes import Route
 
 def folded_conv2d(x, bases, coeff, stride, padding):
     weights = torch.einsum("mkyx,kio->moyxi", bases, coeff).to(x.dtype).contiguous().permute(0, 1, 4, 2, 3)
-    runs = [
-        F.conv2d(run, weight, None, stride, padding) for run, weight in zip(x.chunk(len(bases)), weights, strict=True)
+    outputs = [
+        F.conv2d(group, weight, None, stride, padding)
+        for group, weight in zip(x.chunk(len(bases)), weights, strict=True)
     ]
-    return torch.cat(runs) if len(runs) > 1 else runs[0]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 class Stock(Eager):
@@ -49,11 +50,11 @@ class Stock(Eager):
 class Literal(Stock):
     decomposed = staticmethod(ops.macd_conv2d_reference)
 
-    def run(self, blocks, x, modalities):
+    def through(self, blocks, x, modalities):
         if modalities == PAIR and blocks and isinstance(blocks[0], Stem):
             with torch.no_grad():
-                super().run(blocks, x, modalities)
-        return super().run(blocks, x, modalities)
+                super().through(blocks, x, modalities)
+        return super().through(blocks, x, modalities)
 
     def reward(self, f_rgb, f_ir, f_mix, ids, k, **rules):
         return super().reward(f_rgb.cpu(), f_ir.cpu(), f_mix.cpu(), ids.cpu(), k, **rules).to(ids.device)

@@ -232,7 +232,7 @@ def test_ops_alone(shape, note):
         return lambda: torch.autograd.grad(out := function(), x, out)
 
     def norms():
-        return torch.cat([functional.batch_norm(run, None, None, *affine[0], True) for run in x.chunk(2)]).relu()
+        return torch.cat([functional.batch_norm(group, None, None, *affine[0], True) for group in x.chunk(2)]).relu()
 
     def gem():
         return functional.adaptive_avg_pool2d(x.clamp(min=1e-6) ** 3, (5, 1)) ** (1 / 3)

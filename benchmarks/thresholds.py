@@ -18,7 +18,7 @@ from mid_fast.data.layouts import open_dataset
 from mid_fast.model.saved import SavedModel
 from mid_fast.scoring.calibration import TooLittleData, calibrate, pair_name, threshold
 from mid_fast.serving.adaptation import adapted
-from mid_fast.serving.evaluation import Benchmark, evaluate
+from mid_fast.serving.evaluation import EvaluationSet, evaluate
 
 CPU = torch.device("cpu")
 # The shares of the people that calibrate and that fill the gallery, and whether each is one entry, as a track is.
@@ -70,10 +70,10 @@ def main():
     parser.add_argument("--splits", type=int, default=200)
     args = parser.parse_args()
     model, dataset = SavedModel.load(args.model), open_dataset(args.data)
-    metrics, features, _ = evaluate(Benchmark.open(args.data), Encoder(model, "cpu"))
+    metrics, features, _ = evaluate(EvaluationSet.open(args.data), Encoder(model, "cpu"))
     print(thresholds_table(dataset.test(), features, args.rate, args.splits))
     after = evaluate(
-        Benchmark.open(args.data), Encoder(adapted(model, [dataset.root / "test"], None, CPU), "cpu")
+        EvaluationSet.open(args.data), Encoder(adapted(model, [dataset.root / "test"], None, CPU), "cpu")
     ).metrics
     for setting, result in metrics["results"].items():
         print(

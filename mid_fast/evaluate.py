@@ -13,7 +13,7 @@ from mid_fast.runtime.files import file_stamp
 
 if TYPE_CHECKING:
     from mid_fast.model.saved import SavedModel
-    from mid_fast.serving.evaluation import Benchmark, Scored
+    from mid_fast.serving.evaluation import EvaluationSet, Scored
 
 _PICTURE_SIZE = 256, 128  # in figures, where there is no model to give one
 
@@ -50,14 +50,14 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
     return args
 
 
-def _draw(folder: Path, benchmark: "Benchmark", model: "SavedModel | None", scored: "Scored") -> None:
+def _draw(folder: Path, held_out: "EvaluationSet", model: "SavedModel | None", scored: "Scored") -> None:
     from mid_fast.reporting.figures.catalogue import write_figures
     from mid_fast.reporting.figures.subject import Subject
 
     # Features are scored without opening an image, so their files may be absent, or empty.
-    has_images = model or all(file_stamp(f"{benchmark.dataset.root}/{path}")[0] for path in benchmark.paths)
-    pixels = benchmark.from_files(model.config.size if model else _PICTURE_SIZE) if has_images else None
-    write_figures(folder, Subject(benchmark.protocol.samples, pixels, model, benchmark.protocol, scored))
+    has_images = model or all(file_stamp(f"{held_out.dataset.root}/{path}")[0] for path in held_out.paths)
+    pixels = held_out.from_files(model.config.size if model else _PICTURE_SIZE) if has_images else None
+    write_figures(folder, Subject(held_out.protocol.samples, pixels, model, held_out.protocol, scored))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from mid_fast.runtime import hardware, processes
     from mid_fast.scoring.features import load_features, save_features
     from mid_fast.serving.encoder import Encoder
-    from mid_fast.serving.evaluation import Benchmark, evaluate, score_features
+    from mid_fast.serving.evaluation import EvaluationSet, evaluate, score_features
 
     if args.figures:
         from mid_fast.reporting.figures.catalogue import check_folder  # imports matplotlib
@@ -81,23 +81,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = encoder.model if encoder and isinstance(encoder.model, SavedModel) else None
     if args.calibrate and not model:
         raise UserError("--calibrate cannot change an export: calibrate its run, and export that again")
-    benchmark = Benchmark.open(args.data, args.trial, encoder.model.trial if encoder else 1)
+    held_out = EvaluationSet.open(args.data, args.trial, encoder.model.trial if encoder else 1)
     with processes.joined(device):
         if encoder:
-            scored = evaluate(benchmark, encoder, args.rerank)
+            scored = evaluate(held_out, encoder, args.rerank)
         else:
-            scored = score_features(benchmark, load_features(args.features, benchmark.paths), device, args.rerank)
+            scored = score_features(held_out, load_features(args.features, held_out.paths), device, args.rerank)
     if not cli.is_first_process():
         return
     if args.save_features:
-        save_features(args.save_features, benchmark.paths, scored.features)
+        save_features(args.save_features, held_out.paths, scored.features)
     if args.calibrate and model:
         if not scored.calibration:
             raise UserError(f"{args.data} has too few test images to calibrate on; the model is as it was")
         replace(model, calibration=scored.calibration).save(args.model.expanduser())
     print(json.dumps(scored.metrics, indent=1) if args.json else score_table(scored.metrics))
     if args.figures:
-        _draw(args.figures, benchmark, model, scored)
+        _draw(args.figures, held_out, model, scored)
 
 
 if __name__ == "__main__":

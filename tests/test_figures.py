@@ -48,11 +48,11 @@ def test_each_is_written_twice_and_replaces_only_an_earlier_figure(run, people, 
 @pytest.fixture(scope="module")
 def subject(run, tmp_path_factory):
     """On SYSU-MM01's layout, whose queries from camera 3 ignore camera 2."""
-    benchmark = evaluation.Benchmark.open(write_sysu(tmp_path_factory.mktemp("sysu")))
+    held_out = evaluation.EvaluationSet.open(write_sysu(tmp_path_factory.mktemp("sysu")))
     encoder = Encoder.load(run, "cpu")
-    pixels = benchmark.from_files(encoder.size)
-    scored = evaluation.score_encoder(benchmark, encoder, pixels)
-    return Subject(benchmark.protocol.samples, pixels, encoder.model, benchmark.protocol, scored)
+    pixels = held_out.from_files(encoder.size)
+    scored = evaluation.score_encoder(held_out, encoder, pixels)
+    return Subject(held_out.protocol.samples, pixels, encoder.model, held_out.protocol, scored)
 
 
 def pairs_of(subject, query):

@@ -75,7 +75,7 @@ def test_a_gram_norm_is_accurate_on_a_near_constant_input_with_a_large_mean(stri
     lowered = gram.lower(Normed(x), stride, 2)
     moments = gram.pixel_moments(lowered.x, lowered.x, 2)
     folded = gram.gram_norm(lowered, moments, weight, affine)
-    out = gram.gram_join(Term(lowered.x, folded.filters, folded.table), Term(torch.zeros_like(grad))).out
+    out = gram.gram_join(Term(lowered.x, folded.filters, folded.stats), Term(torch.zeros_like(grad))).out
     cross = gram.pixel_moments(grad, lowered.x, 2)
     d_weight, d_affine, feedback = gram.gram_norm_grad(cross, moments.sums, weight, folded, gram.group_pixels(lowered))
     d_x = gram.gram_input_grad(grad, lowered.x, folded.filters, feedback @ folded.filters, Gate()).grad

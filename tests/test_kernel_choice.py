@@ -96,10 +96,10 @@ def test_a_cuda_kernel_that_fails_its_self_check_is_an_error_under_custom(caplog
 
     monkeypatch.setattr(native, "_usable", lambda device: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    assert not native.runs(torch.device("cuda"), broken)
+    assert not native.serves(torch.device("cuda"), broken)
     assert "KERNEL CHECK FAILED" in caplog.text
     with dispatch.use_kernels("custom"), pytest.raises(UserError, match="kernel check failed"):
-        native.runs(torch.device("cuda"), broken)
+        native.serves(torch.device("cuda"), broken)
 
 
 def test_a_gpu_without_a_c_compiler_says_what_to_install(caplog, monkeypatch):

@@ -56,7 +56,7 @@ def calls(dtype):
                 parameter.data += 0.05 * torch.randn_like(parameter)
             images = torch.randn(4, 3, *objective.config.size).to(dtype)
             objective(images, torch.tensor([2, 0]), torch.rand(2, 6), Fused())[0].backward()
-        ops.norm.norm_table(torch.randn(4, 13, 9, 9).to(dtype), torch.randn(2, 2, 13))
+        ops.norm.norm_stats(torch.randn(4, 13, 9, 9).to(dtype), torch.randn(2, 2, 13))
         ops.augment(*image_inputs("cpu"), dtype)
     return {name: list(found.values()) for name, found in seen.by_op.items()}
 

@@ -11,7 +11,7 @@ from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.training import graphs as cuda_graphs
-from mid_fast.training.agreement import Trial
+from mid_fast.training.agreement import Probe
 from mid_fast.training.race import Race
 from mid_fast.training.routes import Route
 from tests.helpers import ROOT, python, tiny_config, without_interpreter
@@ -26,7 +26,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 def race(clock, **settings):
     stepper = noise_stepper(tiny_config(backbone="resnet50", blocks=None, height=64, width=32, **settings), classes=6)
-    return Race(Trial(stepper.objective, stepper.feed, stepper.dtype, 1.0), clock)
+    return Race(Probe(stepper.objective, stepper.feed, stepper.dtype, 1.0), clock)
 
 
 def winner(fused_seconds, library_seconds, mode="auto", **settings):

@@ -3,7 +3,7 @@
 Maps are (N, C, H, W) to torch and rows of channels, NHWC, to the kernels. A batch is G equal *groups* of images, each
 with its own filters or its own norm; an operand with G = 1 is shared by all.
 
-- A norm's *table*, (G, 5, C), has the rows below. It maps x to (x − MEAN) · SCALE + SHIFT.
+- A norm's *stats*, (G, 5, C), have the rows below. They map x to (x − MEAN) · SCALE + SHIFT.
 - A norm's *affine gradient*, (G, 2, C), holds dγ and dβ, which are also the two sums that its backward pass needs.
 - A *mask*, (N·H·W, ⌈C / 8⌉) bytes, has a bit for each positive output of a ReLU that follows a sum.
 """
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 EPS = 1e-5
-# A table's rows: the mean, the unbiased variance, γ / σ, β and 1 / σ.
+# The rows of a norm's stats: the mean, the unbiased variance, γ / σ, β and 1 / σ.
 MEAN, VARIANCE, SCALE, SHIFT, INVERSE = range(5)
-TABLE_ROWS = 5
+STATS_ROWS = 5
 FLOOR_SAMPLES = 16  # the pixels of a group that `lower` looks at
 BOOST = 256.0  # the Gram path's small gradient matrices are stored times this, or float16 would flush them to zero
 LARGEST_FILTER = 15  # a kernel keeps a bit for each row and each column of the filter, in 32
@@ -41,10 +41,10 @@ class Window(NamedTuple):
 
 
 class Normed(NamedTuple):
-    """Maps and the table of their norm, which is yet to be applied. With no table, just the maps."""
+    """Maps and the stats of their norm, which is yet to be applied. With no stats, just the maps."""
 
     raw: Tensor
-    table: Tensor | None = None
+    stats: Tensor | None = None
 
 
 class Gate(NamedTuple):
@@ -52,9 +52,9 @@ class Gate(NamedTuple):
 
     mask: Tensor | None = None  # absent where the ReLU follows a norm alone, whose output gives the signs
     raw: Tensor | None = None  # absent where the norm comes from a Gram matrix
-    table: Tensor | None = None
+    stats: Tensor | None = None
     shortcut_raw: Tensor | None = None  # where the shortcut has a norm like the first
-    shortcut_table: Tensor | None = None
+    shortcut_stats: Tensor | None = None
 
 
 class Gated(NamedTuple):
@@ -105,16 +105,16 @@ class GramNorm(NamedTuple):
     """A 1×1 convolution of weights W, (Cout, Cin), with its batch norm folded in."""
 
     filters: Tensor  # (G, Cout, Cin): W times SCALE, rounded
-    table: Tensor  # its SHIFT is the bias of that product
+    stats: Tensor  # their SHIFT is the bias of that product
     covariance: Tensor  # (G, Cout, Cin): of the convolution's output with its input
 
 
 class Term(NamedTuple):
-    """x · filtersᵀ + the table's SHIFT, with a `GramNorm`'s filters and table. With no filters, x itself."""
+    """x · filtersᵀ + the SHIFT of the stats, with a `GramNorm`'s filters and stats. With no filters, x itself."""
 
     x: Tensor
     filters: Tensor | None = None
-    table: Tensor | None = None
+    stats: Tensor | None = None
 
 
 class GramGrad(NamedTuple):
@@ -131,7 +131,7 @@ class Seam(NamedTuple):
     out: Tensor
     mask: Tensor
     raw: Tensor
-    table: Tensor
+    stats: Tensor
 
 
 class SeamGrad(NamedTuple):

@@ -1,6 +1,6 @@
 """A convolution's output and input gradient, as implicit products with batch norm's sums in their epilogues.
 
-One launch serves all groups, each tile reading its own group's filters and tables. An operand with one group is
+One launch serves all groups, each tile reading its own group's filters and stats. An operand with one group is
 shared: `group % 1` is 0.
 """
 
@@ -18,7 +18,7 @@ from mid_fast.kernels.products import (
     transposed_window_product,
     window_product,
 )
-from mid_fast.kernels.statistics import finish_gate, finish_table, new_gate_partials, new_partials
+from mid_fast.kernels.statistics import finish_gate, finish_stats, new_gate_partials, new_partials
 from mid_fast.kernels.tiles import Rows, channels, load_tile, store_gated, store_moments, store_tile, tile_rows
 from mid_fast.kernels.tiling import Tiling, fit, tilings
 
@@ -56,7 +56,7 @@ def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Wind
     args = dense(x), dense(filters), y, partials, pixels, len(filters), x.numel() // window.stack
     launch(conv_forward_kernel, (tiles * triton.cdiv(shape.COUT, blocks.N),), *args, shape=shape, **options)
     return Normed(
-        y, None if affine is None or partials is None else finish_table(partials, y, affine, groups, blocks.M)
+        y, None if affine is None or partials is None else finish_stats(partials, y, affine, groups, blocks.M)
     )
 
 
@@ -111,7 +111,7 @@ def conv_input_grad(
     grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate, *, tiling: Tiling
 ) -> Gated:
     out, gate = new_maps(grad, (len(grad), filters.shape[4], *size)), dense(gate)
-    shape, groups = ConvShape.of(out, filters.shape[1], window, bypass.stride > 1), group_count(filters, gate.table)
+    shape, groups = ConvShape.of(out, filters.shape[1], window, bypass.stride > 1), group_count(filters, gate.stats)
     options = fit(tiling, (tiling.m, shape.CIN, shape.COUT), grad, out, filters)
     blocks, cells = options["blocks"], pixel_count(out[:, :, :: window.stride, :: window.stride]) // groups
     tiles = groups * triton.cdiv(cells, blocks.M) * window.stride**2
@@ -123,7 +123,7 @@ def conv_input_grad(
         conv_input_grad_kernel,
         grid,
         *args,
-        group_count(gate.table),
+        group_count(gate.stats),
         BYPASS_STRIDE=bypass.stride,
         shape=shape,
         **options,

@@ -17,15 +17,15 @@ from mid_fast.kernels.tiles import (
     INVERSE,
     SCALE,
     SHIFT,
-    TABLE_ROWS,
+    STATS_ROWS,
     Rows,
     below,
     channels,
     load_tile,
     rounded_for,
-    store_table,
+    stats_row,
+    store_stats,
     store_tile,
-    table_row,
     tile_rows,
 )
 from mid_fast.kernels.tiling import Tiling, fit
@@ -58,11 +58,11 @@ def _fold(
     covariance = spread / pixels - lowered_mean * m
     variance = tl.maximum(tl.sum(w * covariance, 1, keep_dims=True), 0.0, propagate_nan=tl.PropagateNan.ALL)
     mean = lowered_mean + tl.sum(w * _per_input(floor, own.group, c, CIN), 1, keep_dims=True)
-    scale, beta = store_table(out.table, affine, own.group, mean, variance, pixels, rows.index, COUT)
+    scale, beta = store_stats(out.stats, affine, own.group, mean, variance, pixels, rows.index, COUT)
 
     filters = rounded_for(out.filters, scale * w)
     bias = beta - tl.sum(filters.to(tl.float32) * m, 1, keep_dims=True)
-    tl.store(out.table + (own.group * TABLE_ROWS + SHIFT) * COUT + rows.index, bias, rows.live)
+    tl.store(out.stats + (own.group * STATS_ROWS + SHIFT) * COUT + rows.index, bias, rows.live)
     store_tile(out.filters, filters, own, c, CIN)
     store_tile(out.covariance, covariance, own, c, CIN)
 
@@ -115,8 +115,8 @@ def _whole_rows(weight: Tensor) -> tuple[int, dict[str, Any]]:
 
 def gram_norm(x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> GramNorm:
     groups, (cout, cin) = len(affine), weight.shape
-    table = weight.new_empty(groups, bundles.TABLE_ROWS, cout)
-    out = GramNorm(x.x.new_empty(groups, cout, cin), table, weight.new_empty(groups, cout, cin))
+    stats = weight.new_empty(groups, bundles.STATS_ROWS, cout)
+    out = GramNorm(x.x.new_empty(groups, cout, cin), stats, weight.new_empty(groups, cout, cin))
     weight, moments = dense(weight), dense(moments)
     rest = dense(x.floor), dense(affine), out, pixel_count(x.x) // groups
 
@@ -132,7 +132,7 @@ def gram_norm(x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> G
 
 @triton.jit(do_not_specialize=["pixels", "groups"])
 def gram_norm_grad_kernel(
-    cross: Moments, sums: tl.tensor, weight: tl.tensor, table: tl.tensor, covariance: tl.tensor, out: GramGrad,
+    cross: Moments, sums: tl.tensor, weight: tl.tensor, stats: tl.tensor, covariance: tl.tensor, out: GramGrad,
     pixels: tl.int32, groups: tl.int32,
     CIN: tl.constexpr, COUT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -144,12 +144,12 @@ def gram_norm_grad_kernel(
         own = _weight_rows(tl.program_id(0), group, COUT, HEIGHT)[1]
         m, d_beta = _per_input(sums, group, c, CIN) / pixels, tl.load(cross.sums + own.index, rows.live, 0.0)
         inverse, centred = (
-            table_row(table, group, INVERSE, j, COUT),
+            stats_row(stats, group, INVERSE, j, COUT),
             load_tile(cross.products, own, c, CIN) - d_beta * m,
         )
         d_gamma = inverse * tl.sum(w * centred, 1, keep_dims=True)
         pull = inverse * d_gamma
-        d_weight += table_row(table, group, SCALE, j, COUT) * (centred - pull * load_tile(covariance, own, c, CIN))
+        d_weight += stats_row(stats, group, SCALE, j, COUT) * (centred - pull * load_tile(covariance, own, c, CIN))
         tl.store(out.d_affine + 2 * group * COUT + j, d_gamma, rows.live)
         tl.store(out.d_affine + (2 * group + 1) * COUT + j, d_beta, rows.live)
 
@@ -166,6 +166,6 @@ def gram_norm_grad(cross: Moments, sums: Tensor, weight: Tensor, norm: GramNorm,
     feedback = norm.filters.new_empty(groups, cin + 1, cout)
     out = GramGrad(weight.new_empty(cout, cin), weight.new_empty(groups, 2, cout), feedback)
     programs, options = _whole_rows(weight)
-    args = map(dense, (cross, sums, weight, norm.table, norm.covariance))
+    args = map(dense, (cross, sums, weight, norm.stats, norm.covariance))
     launch(gram_norm_grad_kernel, (programs,), *args, out, pixels, groups, **options)
     return out

@@ -16,9 +16,9 @@ from mid_fast.kernels.tiles import (
     below,
     channels,
     load_tile,
+    stats_row,
     store_activation,
     store_gated,
-    table_row,
     tile_rows,
 )
 from mid_fast.kernels.tiling import Tiling, fit, tilings
@@ -40,12 +40,12 @@ def gram_join_kernel(
     tile, start = program_tile(N, blocks)
     rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
     total = _add_product(tl.zeros((blocks.M, blocks.N), tl.float32), main, rows, n, K, N, blocks)
-    bias = table_row(main.table, rows.group, SHIFT, n, N)
+    bias = stats_row(main.stats, rows.group, SHIFT, n, N)
     if shortcut.filters is None:
         total += load_tile(shortcut.x, rows, n, N)
     else:
         total = _add_product(total, shortcut, rows, n, SHORTCUT_K, N, blocks)
-        bias += table_row(shortcut.table, rows.group, SHIFT, n, N)
+        bias += stats_row(shortcut.stats, rows.group, SHIFT, n, N)
     store_activation(result.out, result.mask, total + bias, rows, start, N)
 
 

@@ -65,5 +65,5 @@ def pixel_count(maps: Tensor) -> int:
 
 
 def group_count(*tensors: Tensor | None) -> int:
-    """The most groups that any of these filters or tables has."""
+    """The most groups that any of these filters or stats has."""
     return max(1 if tensor is None else len(tensor) for tensor in tensors)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mid_fast.kernels.bundles import FLOOR_SAMPLES, Activation, Gate, Gated, Lowered, Normed
 from mid_fast.kernels.launching import dense, group_count, launch, new_maps, pixel_count
-from mid_fast.kernels.statistics import finish_gate, finish_table, new_gate_partials, new_partials
+from mid_fast.kernels.statistics import finish_gate, finish_stats, new_gate_partials, new_partials
 from mid_fast.kernels.tiles import (
     Rows,
     below,
@@ -51,7 +51,7 @@ def launch_pass(kernel: Any, over: Tensor, groups: int, *args: Any, height: int 
 
 
 @jit_pass
-def norm_table_kernel(
+def norm_stats_kernel(
     x: tl.tensor, partials: tl.tensor, pixels: tl.int32, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     """Each tile's mean and squared deviations."""
@@ -59,17 +59,17 @@ def norm_table_kernel(
     store_moments(partials, load_tile(x, rows, c, C), rows, c, C)
 
 
-def norm_table(x: Tensor, affine: Tensor) -> Tensor:
+def norm_stats(x: Tensor, affine: Tensor) -> Tensor:
     partials = new_partials(x, tile_count(x, len(affine)))
-    launch_pass(norm_table_kernel, x, len(affine), dense(x), partials)
-    return finish_table(partials, x, affine, len(affine), _HEIGHT)
+    launch_pass(norm_stats_kernel, x, len(affine), dense(x), partials)
+    return finish_stats(partials, x, affine, len(affine), _HEIGHT)
 
 
 @triton.jit
 def _load_normed(x: Normed, rows: Rows, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
     value = load_tile(x.raw, rows, c, C)
-    if x.table is not None:
-        value = normalised(value, x.table, rows.group, c, C)
+    if x.stats is not None:
+        value = normalised(value, x.stats, rows.group, c, C)
     return value
 
 
@@ -95,7 +95,7 @@ def new_activation(like: Tensor, count: int, masked: bool) -> Activation:
 def norm_act(x: Normed, shortcut: Normed | None) -> Activation:
     result = new_activation(x.raw, x.raw.shape[1], shortcut is not None)
     other = dense(shortcut) or Normed._make((None, None))  # Triton 3.6 cannot ask whether a whole bundle is None
-    launch_pass(norm_act_kernel, x.raw, group_count(x.table), dense(x), other, result)
+    launch_pass(norm_act_kernel, x.raw, group_count(x.stats), dense(x), other, result)
     return result
 
 
@@ -110,7 +110,7 @@ def gate_grad_kernel(
 
 
 def gate_grad(grad: Tensor, gate: Gate) -> Gated:
-    gate, groups = dense(gate), group_count(gate.table)
+    gate, groups = dense(gate), group_count(gate.stats)
     out, partials = new_maps(grad, grad.shape), new_gate_partials(gate, tile_count(grad, groups))
     launch_pass(gate_grad_kernel, grad, groups, dense(grad), gate, out, partials)
     return finish_gate(out, partials, gate)
@@ -143,7 +143,7 @@ def _load_strided(
         index = (rows.index // (OH * OW) * H + rows.index // OW % OH * STRIDE) * W + rows.index % OW * STRIDE
         rows = Rows(rows.tile, rows.group, index, rows.live, rows.count)
     value = _load_normed(x, rows, c, C)
-    if x.table is not None:
+    if x.stats is not None:
         value = relu(value)
     return value
 

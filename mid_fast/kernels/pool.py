@@ -7,7 +7,7 @@ from torch import Tensor
 from mid_fast.kernels.bundles import Normed, Pooled
 from mid_fast.kernels.launching import dense, group_count, new_maps
 from mid_fast.kernels.norm import jit_pass, launch_pass, pass_tile
-from mid_fast.kernels.tiles import SCALE, below, load_raw_grad, normalised, relu, store_tile, table_row
+from mid_fast.kernels.tiles import SCALE, below, load_raw_grad, normalised, relu, stats_row, store_tile
 
 _HEIGHT = 32  # few pixels to a thread, since each has several loads in flight
 
@@ -21,7 +21,7 @@ def norm_pool_kernel(
     rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
     top, left = rows.index // OW % OH * 2 - 1, rows.index % OW * 2 - 1
     corner = x.raw + ((rows.index // (OH * OW) * H + top) * W + left) * C + c
-    scale = table_row(x.table, rows.group, SCALE, c, C)
+    scale = stats_row(x.stats, rows.group, SCALE, c, C)
     sign = tl.where(scale < 0, -1.0, tl.where(scale > 0, 1.0, 0.0))
     best, raw = tl.full((HEIGHT, WIDTH), -float("inf"), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     winner = tl.full((HEIGHT, WIDTH), 4, tl.int32)
@@ -32,7 +32,7 @@ def norm_pool_kernel(
         better = inside & (sign * value > best)
         best, raw = tl.where(better, sign * value, best), tl.where(better, value, raw)
         winner = tl.where(better, tap, winner)
-    store_tile(result.out, relu(normalised(raw, x.table, rows.group, c, C)), rows, c, C)
+    store_tile(result.out, relu(normalised(raw, x.stats, rows.group, c, C)), rows, c, C)
     store_tile(result.raw, raw, rows, c, C)
     store_tile(result.winner, winner, rows, c, C)
 
@@ -66,7 +66,7 @@ def _sizes(x: Tensor) -> dict[str, int]:
 def norm_pool(x: Normed) -> Pooled:
     shape = x.raw[:, :, ::2, ::2].shape
     result = Pooled(new_maps(x.raw, shape), new_maps(x.raw, shape), new_maps(x.raw, shape, torch.uint8))
-    launch_pass(norm_pool_kernel, result.out, group_count(x.table), dense(x), result, **_sizes(x.raw))
+    launch_pass(norm_pool_kernel, result.out, group_count(x.stats), dense(x), result, **_sizes(x.raw))
     return result
 
 

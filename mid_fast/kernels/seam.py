@@ -14,7 +14,7 @@ from mid_fast.kernels.launching import dense, launch, new_maps, pixel_count
 from mid_fast.kernels.norm import new_activation
 from mid_fast.kernels.outer import Shares, add_column_sums, add_parts, share_of_pixels, store_column_sums, store_part
 from mid_fast.kernels.products import ConvShape, jit_product, opaque
-from mid_fast.kernels.statistics import finish_table, new_partials
+from mid_fast.kernels.statistics import finish_stats, new_partials
 from mid_fast.kernels.tiles import (
     SHIFT,
     Rows,
@@ -23,10 +23,10 @@ from mid_fast.kernels.tiles import (
     load_operand,
     load_tile,
     rounded_for,
+    stats_row,
     store_activation,
     store_moments,
     store_tile,
-    table_row,
     tile_rows,
 )
 from mid_fast.kernels.tiling import Tiling, fit, tilings
@@ -62,12 +62,12 @@ def seam_forward_kernel(
     for start in tl.range(0, opaque(WIDE), blocks.N, num_stages=blocks.STAGES):
         c = channels(start, blocks.N)
         total = tl.dot(x, _transposed(main.filters + rows.group * WIDE * NARROW, c, k, WIDE, NARROW))
-        bias = table_row(main.table, rows.group, SHIFT, c, WIDE)
+        bias = stats_row(main.stats, rows.group, SHIFT, c, WIDE)
         if shortcut.filters is None:
             total += load_tile(shortcut.x, rows, c, WIDE)
         else:
             total = tl.dot(z, _transposed(shortcut.filters + rows.group * WIDE * SHORTCUT, c, j, WIDE, SHORTCUT), total)
-            bias += table_row(shortcut.table, rows.group, SHIFT, c, WIDE)
+            bias += stats_row(shortcut.stats, rows.group, SHIFT, c, WIDE)
         out = store_activation(result.out, result.mask, total + bias, rows, start, WIDE)
         y = tl.dot(out, _transposed(filters, n, c, NEXT, WIDE), y)
 
@@ -89,7 +89,7 @@ def seam_forward(main: Term, shortcut: Term, filters: Tensor, affine: Tensor, *,
     args = dense(main), dense(shortcut), dense(filters), Seam._make((out, mask, raw, None)), partials, pixels
     sizes = {"NARROW": narrow, "SHORTCUT": shortcut.x.shape[1], "WIDE": wide, "NEXT": following}
     launch(seam_forward_kernel, (len(partials),), *args, **sizes, **options)
-    return Seam._make((out, mask, raw, finish_table(partials, raw, affine, groups, height)))
+    return Seam._make((out, mask, raw, finish_stats(partials, raw, affine, groups, height)))
 
 
 @jit_product

@@ -10,7 +10,7 @@ from torch import Tensor
 from mid_fast.kernels import bundles
 from mid_fast.kernels.bundles import Gate, Gated
 from mid_fast.kernels.launching import launch, pixel_count
-from mid_fast.kernels.tiles import INVERSE, SHIFT, TABLE_ROWS, below, store_table, table_row
+from mid_fast.kernels.tiles import INVERSE, SHIFT, STATS_ROWS, below, stats_row, store_stats
 
 _CHANNELS = 8  # one 32-byte sector: narrow layers have the most tiles, and need the programs
 _TILES = 256
@@ -31,8 +31,8 @@ def _tile_sizes(tile: tl.tensor, tiles: tl.tensor, tiled: tl.tensor, height: tl.
 
 
 @triton.jit(do_not_specialize=["tiles", "tiled", "height", "pixels"])
-def table_kernel(
-    partials: tl.tensor, affine: tl.tensor, table: tl.tensor,
+def stats_kernel(
+    partials: tl.tensor, affine: tl.tensor, stats: tl.tensor,
     tiles: tl.int32, tiled: tl.int32, height: tl.int32, pixels: tl.int32,
     C: tl.constexpr, TILES: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -50,13 +50,13 @@ def table_kernel(
         between = _load_partials(partials, tile, tiles, c, 0, 2, C) - mean[None, :]
         total += between * between * _tile_sizes(tile, tiles, tiled, height)
         total += _load_partials(partials, tile, tiles, c, 1, 2, C)
-    _, beta = store_table(table, affine, group, mean, tl.sum(total, 0) / pixels, pixels, c, C)
-    tl.store(table + (group * TABLE_ROWS + SHIFT) * C + c, beta, below(c, C))
+    _, beta = store_stats(stats, affine, group, mean, tl.sum(total, 0) / pixels, pixels, c, C)
+    tl.store(stats + (group * STATS_ROWS + SHIFT) * C + c, beta, below(c, C))
 
 
 @triton.jit(do_not_specialize=["tiles"])
 def affine_grad_kernel(
-    partials: tl.tensor, table: tl.tensor, d_affine: tl.tensor, tiles: tl.int32,
+    partials: tl.tensor, stats: tl.tensor, d_affine: tl.tensor, tiles: tl.int32,
     ROW: tl.constexpr, ROWS: tl.constexpr, C: tl.constexpr, TILES: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """dγ = Σ g ∘ (raw − mean) / σ, from row ROW of the partial sums, and dβ = Σ g, from row 0."""
@@ -67,7 +67,7 @@ def affine_grad_kernel(
         sums += _load_partials(partials, tile, tiles, c, 0, ROWS, C)
         products += _load_partials(partials, tile, tiles, c, ROW, ROWS, C)
     out = d_affine + 2 * group * C + c
-    tl.store(out, tl.sum(products, 0) * table_row(table, group, INVERSE, c, C), below(c, C))
+    tl.store(out, tl.sum(products, 0) * stats_row(stats, group, INVERSE, c, C), below(c, C))
     tl.store(out + C, tl.sum(sums, 0), below(c, C))
 
 
@@ -80,16 +80,16 @@ def new_partials(maps: Tensor, tiles: int, rows: int = 2) -> Tensor:
     return maps.new_empty((tiles, rows, maps.shape[1]), dtype=torch.float32)
 
 
-def finish_table(partials: Tensor, raw: Tensor, affine: Tensor, groups: int, height: int) -> Tensor:
+def finish_stats(partials: Tensor, raw: Tensor, affine: Tensor, groups: int, height: int) -> Tensor:
     """`raw` was cut into `groups`, and each into tiles of `height`. A shared norm spans several such groups."""
     norms, pixels = len(affine), pixel_count(raw)
-    table, (grid, options) = (
-        partials.new_empty(norms, bundles.TABLE_ROWS, raw.shape[1]),
+    stats, (grid, options) = (
+        partials.new_empty(norms, bundles.STATS_ROWS, raw.shape[1]),
         _over_channels(partials, norms),
     )
     sizes = len(partials) // norms, pixels // groups, height, pixels // norms
-    launch(table_kernel, grid, partials, affine.contiguous(), table, *sizes, **options)
-    return table
+    launch(stats_kernel, grid, partials, affine.contiguous(), stats, *sizes, **options)
+    return stats
 
 
 def new_gate_partials(gate: Gate, tiles: int) -> Tensor | None:
@@ -97,12 +97,12 @@ def new_gate_partials(gate: Gate, tiles: int) -> Tensor | None:
 
 
 def finish_gate(grad: Tensor, partials: Tensor | None, gate: Gate) -> Gated:
-    def finish(table: Tensor | None, row: int) -> Tensor | None:
-        if table is None or partials is None:
+    def finish(stats: Tensor | None, row: int) -> Tensor | None:
+        if stats is None or partials is None:
             return None
-        d_affine, (grid, options) = table.new_empty(len(table), 2, table.shape[2]), _over_channels(partials, len(table))
-        args = partials, table, d_affine, len(partials) // len(table)
+        d_affine, (grid, options) = stats.new_empty(len(stats), 2, stats.shape[2]), _over_channels(partials, len(stats))
+        args = partials, stats, d_affine, len(partials) // len(stats)
         launch(affine_grad_kernel, grid, *args, ROW=row, ROWS=partials.shape[1], **options)
         return d_affine
 
-    return Gated(grad, finish(gate.table, 1), finish(gate.shortcut_table, 2))
+    return Gated(grad, finish(gate.stats, 1), finish(gate.shortcut_stats, 2))

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from mid_fast.kernels import bundles
 
-MEAN, VARIANCE, SCALE, SHIFT, INVERSE, TABLE_ROWS, EPS = map(
+MEAN, VARIANCE, SCALE, SHIFT, INVERSE, STATS_ROWS, EPS = map(
     tl.constexpr,
-    (bundles.MEAN, bundles.VARIANCE, bundles.SCALE, bundles.SHIFT, bundles.INVERSE, bundles.TABLE_ROWS, bundles.EPS),
+    (bundles.MEAN, bundles.VARIANCE, bundles.SCALE, bundles.SHIFT, bundles.INVERSE, bundles.STATS_ROWS, bundles.EPS),
 )
 
 
@@ -68,15 +68,15 @@ def store_tile(out: tl.tensor, value: tl.tensor, rows: Rows, c: tl.tensor, C: tl
 
 
 @triton.jit
-def table_row(table: tl.tensor, group: tl.tensor, ROW: tl.constexpr, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.load(table + (group * TABLE_ROWS + ROW) * C + c, below(c, C), 0.0)
+def stats_row(stats: tl.tensor, group: tl.tensor, ROW: tl.constexpr, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(stats + (group * STATS_ROWS + ROW) * C + c, below(c, C), 0.0)
 
 
 @triton.jit
-def normalised(raw: tl.tensor, table: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def normalised(raw: tl.tensor, stats: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
     # The mean comes off first: x·scale + constant would lose a small spread beside a large mean.
-    deviation = raw - table_row(table, group, MEAN, c, C)
-    return deviation * table_row(table, group, SCALE, c, C) + table_row(table, group, SHIFT, c, C)
+    deviation = raw - stats_row(stats, group, MEAN, c, C)
+    return deviation * stats_row(stats, group, SCALE, c, C) + stats_row(stats, group, SHIFT, c, C)
 
 
 @triton.jit
@@ -127,7 +127,7 @@ def store_gated(
 ) -> None:  # fmt: skip
     """Stores g = grad ∘ (the ReLU's input > 0), and for each of the gate's norms Σ g and Σ g ∘ (raw − mean).
 
-    `grad` is float32, and 0 in the dead rows. `group` is the tile's in the gate's tables.
+    `grad` is float32, and 0 in the dead rows. `group` is the tile's in the gate's stats.
     """
     WIDTH: tl.constexpr = grad.shape[1]
     c = channels(start, WIDTH)
@@ -138,17 +138,17 @@ def store_gated(
         bits = tl.load(pointers, inside, 0).to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8)[None, None, :])
         grad = tl.where(tl.reshape(bits, grad.shape) != 0, grad, 0.0)
     elif gate.raw is not None:
-        grad = tl.where(normalised(raw, gate.table, group, c, C) > 0, grad, 0.0)
+        grad = tl.where(normalised(raw, gate.stats, group, c, C) > 0, grad, 0.0)
     rounded = rounded_for(out, grad)
     store_tile(out, rounded, rows, c, C)
 
     if gate.raw is not None:
         SUMS: tl.constexpr = 2 if gate.shortcut_raw is None else 3
-        g, deviation = rounded.to(tl.float32), raw - table_row(gate.table, group, MEAN, c, C)
+        g, deviation = rounded.to(tl.float32), raw - stats_row(gate.stats, group, MEAN, c, C)
         _store_sum(partials, SUMS * rows.tile, tl.sum(g, 0, keep_dims=True), c, C)
         _store_sum(partials, SUMS * rows.tile + 1, tl.sum(g * deviation, 0, keep_dims=True), c, C)
         if gate.shortcut_raw is not None:
-            deviation = load_tile(gate.shortcut_raw, rows, c, C) - table_row(gate.shortcut_table, group, MEAN, c, C)
+            deviation = load_tile(gate.shortcut_raw, rows, c, C) - stats_row(gate.shortcut_stats, group, MEAN, c, C)
             _store_sum(partials, SUMS * rows.tile + 2, tl.sum(g * deviation, 0, keep_dims=True), c, C)
 
 
@@ -160,18 +160,18 @@ def load_raw_grad(
     """The gradient of a norm's input, scale · (g − (dβ + dγ · x̂) / pixels), from `g`, that of its output."""
     d_gamma = tl.load(d_affine + 2 * rows.group * C + c, below(c, C), 0.0)
     d_beta = tl.load(d_affine + (2 * rows.group + 1) * C + c, below(c, C), 0.0)
-    slope = d_gamma * table_row(normed.table, rows.group, INVERSE, c, C) / pixels
-    deviation = load_tile(normed.raw, rows, c, C) - table_row(normed.table, rows.group, MEAN, c, C)
-    return table_row(normed.table, rows.group, SCALE, c, C) * (g - d_beta / pixels - slope * deviation)
+    slope = d_gamma * stats_row(normed.stats, rows.group, INVERSE, c, C) / pixels
+    deviation = load_tile(normed.raw, rows, c, C) - stats_row(normed.stats, rows.group, MEAN, c, C)
+    return stats_row(normed.stats, rows.group, SCALE, c, C) * (g - d_beta / pixels - slope * deviation)
 
 
 @triton.jit
-def store_table(
-    table: tl.tensor, affine: tl.tensor, group: tl.tensor, mean: tl.tensor, variance: tl.tensor, pixels: tl.tensor,
+def store_stats(
+    stats: tl.tensor, affine: tl.tensor, group: tl.tensor, mean: tl.tensor, variance: tl.tensor, pixels: tl.tensor,
     c: tl.tensor, C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Stores all of a table but its SHIFT, from the biased `variance`. Returns the scale and β."""
-    inside, out = below(c, C), table + group * TABLE_ROWS * C + c
+    """Stores all of a norm's stats but the SHIFT, from the biased `variance`. Returns the scale and β."""
+    inside, out = below(c, C), stats + group * STATS_ROWS * C + c
     inverse = tl.rsqrt(variance + EPS)
     scale = inverse * tl.load(affine + 2 * group * C + c, inside, 0.0)
     tl.store(out + MEAN * C, mean, inside)

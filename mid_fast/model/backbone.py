@@ -68,7 +68,7 @@ class Backbone(nn.Module):
 
     def early(self, images: Tensor, modalities: slice, backend: Backend[Maps]) -> Maps:
         """`images` is one equal group for each of `modalities`."""
-        return backend.run(list(self.blocks)[: self.early_blocks], images, modalities)
+        return backend.through(list(self.blocks)[: self.early_blocks], images, modalities)
 
     def late(self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
-        return backend.run(list(self.blocks)[self.early_blocks :], x, modalities)
+        return backend.through(list(self.blocks)[self.early_blocks :], x, modalities)

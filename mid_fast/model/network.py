@@ -50,7 +50,7 @@ class Network(nn.Module):
         return torch.einsum("npd,pdc->npc", features, self.classifiers)
 
     def forward(self, images: Tensor, modalities: slice) -> Tensor:
-        """Descriptors of unit length, for one equal run of images of each of `modalities`."""
+        """Descriptors of unit length, for one equal group of images of each of `modalities`."""
         backend = Eager()
         return F.normalize(
             self.features(self.backbone.early(images, modalities, backend), modalities, backend).flatten(1)

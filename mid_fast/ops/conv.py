@@ -13,7 +13,7 @@ from torch import Tensor
 from mid_fast.kernels.bundles import LARGEST_FILTER, Bypass, Gate, Gated, Normed, Window
 from mid_fast.ops.choice.dispatch import kernel_op
 from mid_fast.ops.common import channels_last, safe_for_onednn, wide
-from mid_fast.ops.norm import gated, norm_table
+from mid_fast.ops.norm import gated, norm_stats
 
 
 def _has_kernel(*args: Any) -> bool:
@@ -36,10 +36,10 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor, window: Window, which: in
 
 @kernel_op("conv", _has_kernel)
 def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Window) -> Normed:
-    """The output and, given a norm's `affine`, its table."""
+    """The output and, given a norm's `affine`, its stats."""
     groups = zip(_groups(x, filters.shape[0], window.stack), filters.permute(0, 1, 4, 2, 3), strict=True)
     y = _joined([F.conv2d(group, weight, None, window.stride, window.padding) for group, weight in groups])
-    return Normed(y, None if affine is None else norm_table(y, affine))
+    return Normed(y, None if affine is None else norm_stats(y, affine))
 
 
 @kernel_op("conv", _has_kernel)

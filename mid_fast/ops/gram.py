@@ -36,7 +36,7 @@ from mid_fast.kernels.bundles import (
 )
 from mid_fast.ops.choice.dispatch import kernel_op
 from mid_fast.ops.common import as_maps, as_rows, exact_float32, wide
-from mid_fast.ops.norm import gated, new_table, norm_act, normalised
+from mid_fast.ops.norm import gated, new_stats, norm_act, normalised
 
 
 def group_pixels(x: Lowered) -> int:
@@ -45,15 +45,15 @@ def group_pixels(x: Lowered) -> int:
 
 @kernel_op("norm")
 def lower(x: Normed, stride: int, groups: int) -> Lowered:
-    """Every `stride`-th row and column of `x`, after its norm and a ReLU if it has a table, less a floor.
+    """Every `stride`-th row and column of `x`, after its norm and a ReLU if it has stats, less a floor.
 
     XᵀX / M − m mᵀ has no digits left for a channel whose mean dwarfs its spread. The norm that follows removes any
     constant, so one may come off first: the least of a few pixels. That is 0 for an ordinary ReLU's output, which
     stays exact, and within a few spreads of the mean for a near-constant channel.
     """
     raw = x.raw[:, :, ::stride, ::stride]
-    rows = normalised(Normed(raw, x.table)).unflatten(0, (groups, -1))
-    rows = rows if x.table is None else rows.relu()
+    rows = normalised(Normed(raw, x.stats)).unflatten(0, (groups, -1))
+    rows = rows if x.stats is None else rows.relu()
     samples = torch.arange(FLOOR_SAMPLES, device=raw.device) * (rows.shape[1] - 1) // (FLOOR_SAMPLES - 1)
     floor = rows.index_select(1, samples).amin(1)
     return Lowered(as_maps((rows - floor[:, None]).to(raw.dtype), raw), floor)
@@ -79,16 +79,16 @@ def gram_norm(x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> G
     with exact_float32(weight.device):
         covariance = weight @ (moments.products / pixels - m.mT * m)
     mean = (weight * (m + x.floor[:, None])).sum(2)
-    table = new_table(mean, (weight * covariance).sum(2).clamp(min=0), affine, pixels)
-    filters = (table[:, SCALE, :, None] * weight).to(x.x.dtype)
-    table[:, SHIFT] -= (filters * m).sum(2)
-    return GramNorm(filters.contiguous(), table, covariance.contiguous())
+    stats = new_stats(mean, (weight * covariance).sum(2).clamp(min=0), affine, pixels)
+    filters = (stats[:, SCALE, :, None] * weight).to(x.x.dtype)
+    stats[:, SHIFT] -= (filters * m).sum(2)
+    return GramNorm(filters.contiguous(), stats, covariance.contiguous())
 
 
 def _value(term: Term) -> Tensor:
-    if term.filters is None or term.table is None:
+    if term.filters is None or term.stats is None:
         return term.x
-    bias = term.table[:, None, SHIFT].to(term.x.dtype)
+    bias = term.stats[:, None, SHIFT].to(term.x.dtype)
     return as_maps(torch.baddbmm(bias, as_rows(term.x, term.filters.shape[0]), term.filters.mT), term.x)
 
 
@@ -102,7 +102,7 @@ def gram_join(main: Term, shortcut: Term) -> Activation:
 def gram_norm_grad(cross: Moments, sums: Tensor, weight: Tensor, norm: GramNorm, pixels: int) -> GramGrad:
     """From the moments of D with X, and X's own `sums` over each group's `pixels`."""
     m, d_beta = sums[:, None] / pixels, cross.sums[..., None]
-    inverse, scale = norm.table[:, INVERSE, :, None], norm.table[:, SCALE, :, None]
+    inverse, scale = norm.stats[:, INVERSE, :, None], norm.stats[:, SCALE, :, None]
     centred = cross.products - d_beta * m
     d_gamma = inverse * (weight * centred).sum(2, keepdim=True)
     d_weight = (scale * (centred - inverse * d_gamma * norm.covariance)).sum(0)

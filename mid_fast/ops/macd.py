@@ -21,7 +21,7 @@ def macd_conv2d(x: Tensor, bases: Tensor, coeff: Tensor, stride: int = 1, paddin
     """Convolves each modality's images with Σ_k bases[m, k] ⊗ coeff[k]. There is no bias.
 
     Args:
-        x: (M·n, Cin, H, W), M equal runs; run m uses bases[m]. Channels-last is fastest.
+        x: (M·n, Cin, H, W), M equal groups; group m uses bases[m]. Channels-last is fastest.
         bases: (M, K, S, S), in the dtype of `x` or in float32.
         coeff: (K, Cin, Cout), likewise.
 
@@ -38,11 +38,11 @@ def macd_conv2d_reference(x: Tensor, bases: Tensor, coeff: Tensor, stride: int =
     """The paper's two stages: each basis filters each channel, and a 1×1 convolution weighs the results."""
     channels = x.shape[1]
     filtered = [
-        F.conv2d(run, basis.repeat(channels, 1, 1)[:, None], None, stride, padding, groups=channels)
-        for run, basis in zip(x.tensor_split(len(bases)), bases, strict=True)
+        F.conv2d(group, basis.repeat(channels, 1, 1)[:, None], None, stride, padding, groups=channels)
+        for group, basis in zip(x.tensor_split(len(bases)), bases, strict=True)
     ]
     pointwise = coeff.permute(2, 1, 0).flatten(1)[..., None, None]
-    return torch.cat([F.conv2d(run, pointwise) for run in filtered])
+    return torch.cat([F.conv2d(group, pointwise) for group in filtered])
 
 
 @kernel_op("fold")

@@ -17,7 +17,7 @@ try:
 except ImportError:
     raise ImportError("mid_fast's compiled module is missing or old: run `pip install -e .` in the checkout") from None
 
-__all__ = ["call", "mixup_reward", "rank_metrics", "runs", "score_all", "score_pairs", "shortlist"]
+__all__ = ["call", "mixup_reward", "rank_metrics", "score_all", "score_pairs", "serves", "shortlist"]
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def call(function: Callable[..., None], first: Tensor, *rest: Any) -> None:
         function(*args, torch.get_num_threads(), torch.cuda.current_stream().cuda_stream if first.is_cuda else 0)
 
 
-def runs(device: torch.device, self_check: Callable[[torch.device], bool]) -> bool:
+def serves(device: torch.device, self_check: Callable[[torch.device], bool]) -> bool:
     """Whether to use the compiled kernel. A GPU must pass `self_check` once, which waits for the device."""
     if library_only() or device.type not in ("cpu", "cuda"):
         return False

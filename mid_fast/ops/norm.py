@@ -1,6 +1,6 @@
 """Batch norm, residual and ReLU: the plain versions of `kernels/norm.py`, and the public `batch_norm_act`.
 
-`kernels/bundles.py` describes the tables and masks. The primitives have no autograd.
+`kernels/bundles.py` describes the stats and masks. The primitives have no autograd.
 """
 
 from typing import Any
@@ -19,18 +19,18 @@ def _wide_rows(x: Tensor, groups: int) -> Tensor:
 
 
 def _deviations(x: Normed) -> tuple[Tensor, Tensor]:
-    """Each group's rows less their mean, and the table with its rows ready to broadcast over them."""
-    assert x.table is not None
-    table = x.table.transpose(0, 1)[:, :, None]
-    return _wide_rows(x.raw, x.table.shape[0]) - table[MEAN], table
+    """Each group's rows less their mean, and the stats with their rows ready to broadcast over them."""
+    assert x.stats is not None
+    stats = x.stats.transpose(0, 1)[:, :, None]
+    return _wide_rows(x.raw, x.stats.shape[0]) - stats[MEAN], stats
 
 
 def normalised(x: Normed) -> Tensor:
     """(pixels, C), in float32 or wider."""
-    if x.table is None:
+    if x.stats is None:
         return _wide_rows(x.raw, 1)[0]
-    deviations, table = _deviations(x)
-    return (deviations * table[SCALE] + table[SHIFT]).flatten(0, 1)
+    deviations, stats = _deviations(x)
+    return (deviations * stats[SCALE] + stats[SHIFT]).flatten(0, 1)
 
 
 def _bits(x: Tensor) -> Tensor:
@@ -44,23 +44,23 @@ def mask_of(out: Tensor) -> Tensor:
 
 def affine_grad(grad: Tensor, x: Normed) -> Tensor:
     """dγ and dβ, from the gradient of the norm's output."""
-    deviations, table = _deviations(x)
+    deviations, stats = _deviations(x)
     g = _wide_rows(grad, deviations.shape[0])
-    return torch.stack([(g * deviations).sum(1) * table[INVERSE, :, 0], g.sum(1)], 1)
+    return torch.stack([(g * deviations).sum(1) * stats[INVERSE, :, 0], g.sum(1)], 1)
 
 
-def new_table(mean: Tensor, variance: Tensor, affine: Tensor, pixels: int) -> Tensor:
+def new_stats(mean: Tensor, variance: Tensor, affine: Tensor, pixels: int) -> Tensor:
     """From each group's mean and biased variance over that many `pixels`."""
     inverse, unbiased = (variance + EPS).rsqrt(), variance * (pixels / max(pixels - 1, 1))
     return torch.stack([mean, unbiased, affine[:, 0] * inverse, affine[:, 1], inverse], 1)
 
 
 @kernel_op("norm")
-def norm_table(x: Tensor, affine: Tensor) -> Tensor:
-    """The table of `x`, (N, C, H, W), for γ and β in `affine`, (G, 2, C)."""
+def norm_stats(x: Tensor, affine: Tensor) -> Tensor:
+    """The stats of `x`, (N, C, H, W), for γ and β in `affine`, (G, 2, C)."""
     rows = _wide_rows(x, affine.shape[0])
     variance, mean = torch.var_mean(rows, 1, correction=0)
-    return new_table(mean, variance, affine, rows.shape[1])
+    return new_stats(mean, variance, affine, rows.shape[1])
 
 
 @kernel_op("norm")
@@ -78,11 +78,11 @@ def gate_grad(grad: Tensor, gate: Gate) -> Gated:
         positive = (gate.mask[..., None] >> _bits(grad) & 1).flatten(1)[:, : grad.shape[1]] > 0
     else:
         positive = (
-            grad.new_ones((), dtype=torch.bool) if gate.raw is None else normalised(Normed(gate.raw, gate.table)) > 0
+            grad.new_ones((), dtype=torch.bool) if gate.raw is None else normalised(Normed(gate.raw, gate.stats)) > 0
         )
     g = as_maps(torch.where(positive, as_rows(grad, 1), 0), grad)
-    norms = (gate.raw, gate.table), (gate.shortcut_raw, gate.shortcut_table)
-    return Gated(g, *(None if raw is None else affine_grad(g, Normed(raw, table)) for raw, table in norms))
+    norms = (gate.raw, gate.stats), (gate.shortcut_raw, gate.shortcut_stats)
+    return Gated(g, *(None if raw is None else affine_grad(g, Normed(raw, stats)) for raw, stats in norms))
 
 
 def gated(grad: Tensor, gate: Gate) -> Gated:
@@ -93,9 +93,9 @@ def gated(grad: Tensor, gate: Gate) -> Gated:
 @kernel_op("norm")
 def norm_input_grad(grad: Tensor, x: Normed, d_affine: Tensor) -> Tensor:
     """The gradient of a norm's input, from `grad`, that of its output."""
-    deviations, table = _deviations(x)
+    deviations, stats = _deviations(x)
     d_gamma, d_beta = (d_affine / deviations.shape[1])[:, :, None].unbind(1)
-    rows = table[SCALE] * (_wide_rows(grad, d_affine.shape[0]) - d_beta - d_gamma * table[INVERSE] * deviations)
+    rows = stats[SCALE] * (_wide_rows(grad, d_affine.shape[0]) - d_beta - d_gamma * stats[INVERSE] * deviations)
     return as_maps(rows.to(x.raw.dtype), x.raw)
 
 
@@ -103,7 +103,7 @@ def batch_norm_act(x: Tensor, affine: Tensor, residual: Tensor | None = None) ->
     """relu(norm(x) + residual), with each modality's own batch statistics.
 
     Args:
-        x: (M·n, C, H, W), M equal runs.
+        x: (M·n, C, H, W), M equal groups.
         affine: (M, 2, C), each modality's γ and β, in float32 (float64 for such an `x`).
         residual: like `x`.
 
@@ -120,32 +120,32 @@ def batch_norm_act(x: Tensor, affine: Tensor, residual: Tensor | None = None) ->
             raise ValueError(f"batch_norm_act: residual has shape {tuple(residual.shape)}, not {tuple(x.shape)}")
     if x.is_cpu and not uses_triton(x.device):
         return _with_torchs_norm(x, affine, residual)
-    table = norm_table(x.detach(), affine.detach())
-    return _NormAct.apply(x, affine, residual, table), table[:, :2]
+    stats = norm_stats(x.detach(), affine.detach())
+    return _NormAct.apply(x, affine, residual, stats), stats[:, :2]
 
 
 def _with_torchs_norm(x: Tensor, affine: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     """On a CPU this is several times as fast as the primitives' plain versions."""
     outputs, statistics = [], []
-    for run, (gamma, beta) in zip(x.to(affine.dtype).chunk(len(affine)), affine, strict=True):
+    for group, (gamma, beta) in zip(x.to(affine.dtype).chunk(len(affine)), affine, strict=True):
         mean, variance = torch.zeros_like(gamma), torch.zeros_like(gamma)
-        outputs.append(F.batch_norm(run, mean, variance, gamma, beta, training=True, momentum=1.0, eps=EPS))
+        outputs.append(F.batch_norm(group, mean, variance, gamma, beta, training=True, momentum=1.0, eps=EPS))
         statistics.append(torch.stack([mean, variance]))
     y = torch.cat(outputs)
     return (y if residual is None else y.add_(residual)).relu_().to(x.dtype), torch.stack(statistics)
 
 
 class _NormAct(torch.autograd.Function):
-    """`table` is that of `x` and `affine`, whose gradients take it into account."""
+    """`stats` are those of `x` and `affine`, whose gradients take them into account."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, affine: Tensor, residual: Tensor | None, table: Tensor) -> Tensor:
-        out, mask = norm_act(Normed(x, table), None if residual is None else Normed(residual))
-        ctx.save_for_backward(mask, x, table)
+    def forward(ctx: Any, x: Tensor, affine: Tensor, residual: Tensor | None, stats: Tensor) -> Tensor:
+        out, mask = norm_act(Normed(x, stats), None if residual is None else Normed(residual))
+        ctx.save_for_backward(mask, x, stats)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        mask, x, table = ctx.saved_tensors
-        g, d_affine, _ = gate_grad(grad, Gate(mask, x, table))
-        return norm_input_grad(g, Normed(x, table), d_affine), d_affine, None if mask is None else g, None
+        mask, x, stats = ctx.saved_tensors
+        g, d_affine, _ = gate_grad(grad, Gate(mask, x, stats))
+        return norm_input_grad(g, Normed(x, stats), d_affine), d_affine, None if mask is None else g, None

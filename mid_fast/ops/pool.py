@@ -18,13 +18,13 @@ def _window_corners(pooled: Tensor) -> tuple[Tensor, Tensor]:
 @kernel_op("pool")
 def norm_pool(x: Normed) -> Pooled:
     """The norm is monotonic, so the winners are found before it, and they alone are normalised."""
-    assert x.table is not None
-    signed = as_rows(x.raw, x.table.shape[0]) * x.table[:, None, SCALE].sign().to(x.raw.dtype)
+    assert x.stats is not None
+    signed = as_rows(x.raw, x.stats.shape[0]) * x.stats[:, None, SCALE].sign().to(x.raw.dtype)
     _, index = F.max_pool2d(as_maps(signed, x.raw), 3, 2, 1, return_indices=True)
     raw = channels_last(x.raw.flatten(2).gather(2, index.flatten(2)).view(index.shape))
     (top, left), width = _window_corners(raw), x.raw.shape[3]
     winner = (index // width - top) * 3 + index % width - left
-    return Pooled(norm_act(Normed(raw, x.table), None).out, raw, channels_last(winner.to(torch.uint8)))
+    return Pooled(norm_act(Normed(raw, x.stats), None).out, raw, channels_last(winner.to(torch.uint8)))
 
 
 @kernel_op("pool")

@@ -157,7 +157,7 @@ def _run(
 ) -> tuple[Tensor, Tensor, Tensor]:
     labels = [query_ids, gallery_ids, query_cameras, gallery_cameras]
     _check(scores, *labels, drop_whole_camera=drop_whole_camera)
-    if native.runs(scores.device, _self_check):
+    if native.serves(scores.device, _self_check):
         return _count(scores, labels, identity_cmc, drop_whole_camera, distances)
     ap, inp, first_rank = rank_metrics_reference(
         scores,

@@ -83,7 +83,7 @@ def _run(
 ) -> Tensor:
     reward = _checked_output(f_rgb, f_ir, f_mix, ids, k)
     with exact_float32(ids.device):
-        if (ids.is_cuda and len(ids) > _MOST_PAIRS_ON_GPU) or not native.runs(ids.device, _self_check):
+        if (ids.is_cuda and len(ids) > _MOST_PAIRS_ON_GPU) or not native.serves(ids.device, _self_check):
             return mixup_reward_reference(f_rgb, f_ir, f_mix, ids, k, drop_source=drop_source, margin=margin)
         return _count(torch.cat([f_rgb, f_ir, f_mix]).float(), ids.long().contiguous(), reward, k, drop_source, margin)
 

@@ -24,7 +24,7 @@ TRIALS = 10
 _DIRECTIONS = (INFRARED, VISIBLE), (VISIBLE, INFRARED)
 _SYSU_GALLERY_CAMERAS = {"all": (1, 2, 4, 5), "indoor": (1, 2)}
 
-Folders = dict[tuple[str, int], list[int]]  # (identity, camera) → indices of its sorted files
+FilesByFolder = dict[tuple[str, int], list[int]]  # (identity, camera) → indices of its sorted files
 
 
 class Trial(NamedTuple):
@@ -107,7 +107,7 @@ def _all_of(samples: list[Sample], modality: str) -> np.ndarray:
     return np.flatnonzero([sample.modality == modality for sample in samples])
 
 
-def _folders(samples: list[Sample], modality: str) -> Folders:
+def _folders(samples: list[Sample], modality: str) -> FilesByFolder:
     """By identity and then camera, the order in which the samples are listed."""
     folders = defaultdict(list)
     for index, sample in enumerate(samples):
@@ -116,7 +116,7 @@ def _folders(samples: list[Sample], modality: str) -> Folders:
     return folders
 
 
-def _community_draws(folders: Folders) -> Iterator[np.ndarray]:
+def _community_draws(folders: FilesByFolder) -> Iterator[np.ndarray]:
     for trial in range(TRIALS):
         rng = random.Random(trial)
         yield np.array([rng.choice(files) for files in folders.values()], int)
@@ -189,7 +189,7 @@ def _sysu(samples: list[Sample], root: Path) -> Iterator[Setting]:
             yield setting("official", mode, name, iter(drawn))
 
 
-def _official_orders(path: Path, folders: Folders) -> dict[tuple[str, int], np.ndarray]:
+def _official_orders(path: Path, folders: FilesByFolder) -> dict[tuple[str, int], np.ndarray]:
     """Each folder's samples in each trial's order: (trials, files)."""
     from scipy.io import loadmat
     from scipy.io.matlab import MatReadError

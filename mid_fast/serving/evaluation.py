@@ -24,14 +24,14 @@ from mid_fast.settings.modality import MODALITIES
 PixelSource = Callable[[list[str]], Iterable[np.ndarray]]  # from samples' paths to their pixels at the model's size
 
 
-class Benchmark(NamedTuple):
+class EvaluationSet(NamedTuple):
     """The people to score, and how."""
 
     dataset: Dataset
     protocol: Protocol
 
     @classmethod
-    def open(cls, root: Path, trial: int | None = None, trained_trial: int = 1) -> "Benchmark":
+    def open(cls, root: Path, trial: int | None = None, trained_trial: int = 1) -> "EvaluationSet":
         """A dataset's test split. RegDB's `trial` defaults to the one that the model was trained on."""
         if trial is None:
             trial = trained_trial if detect_layout(root) is RegDB else 1
@@ -70,14 +70,14 @@ def embed(encoder: Encoder, samples: list[Sample], pixels: PixelSource) -> np.nd
 
 
 def score_features(
-    benchmark: Benchmark,
+    held_out: EvaluationSet,
     features: np.ndarray,
     device: torch.device,
     rerank: bool = False,
     as_searched: Callable[[list[Sample]], np.ndarray] | None = None,
 ) -> Scored:
     """`as_searched` embeds the calibration's samples, where a search would not give these `features`."""
-    dataset, protocol = benchmark
+    dataset, protocol = held_out
     results = score(protocol, torch.from_numpy(features).to(device), rerank)
     rows = calibration.calibration_rows(protocol.samples)
     samples = [protocol.samples[row] for row in rows]
@@ -95,14 +95,14 @@ def score_features(
     return Scored(metrics, features, found)
 
 
-def score_encoder(benchmark: Benchmark, encoder: Encoder, pixels: PixelSource, rerank: bool = False) -> Scored:
+def score_encoder(held_out: EvaluationSet, encoder: Encoder, pixels: PixelSource, rerank: bool = False) -> Scored:
     """The caller must have checked that the model has not trained on these people."""
 
     def without_flip(samples: list[Sample]) -> np.ndarray:
         return embed(encoder.without_flip(), samples, pixels)
 
-    features = embed(encoder, benchmark.protocol.samples, pixels)
-    scored = score_features(benchmark, features, encoder.device, rerank, without_flip if encoder.flip else None)
+    features = embed(encoder, held_out.protocol.samples, pixels)
+    scored = score_features(held_out, features, encoder.device, rerank, without_flip if encoder.flip else None)
     if encoder.flip:  # a search does not flip, so no threshold may come from these embeddings
         for result in scored.metrics["results"].values():
             result["min_score"] = result["min_score_keeps"] = None
@@ -110,13 +110,13 @@ def score_encoder(benchmark: Benchmark, encoder: Encoder, pixels: PixelSource, r
     return scored
 
 
-def evaluate(benchmark: Benchmark, encoder: Encoder, rerank: bool = False) -> Scored:
+def evaluate(held_out: EvaluationSet, encoder: Encoder, rerank: bool = False) -> Scored:
     """Scores a model on the dataset's files, unless it has trained on any of them or their people."""
-    dataset, paths = benchmark.dataset, benchmark.paths
+    dataset, paths = held_out.dataset, held_out.paths
     if missing := [path for path in paths if not (dataset.root / path).is_file()]:
         raise UserError(f"{len(missing)} test images are missing from {dataset.root}: {some(missing)}")
     digests = np.fromiter(all_or_error(decode_each((dataset.root / path for path in paths), digest)), np.uint64)
-    refuse_leak(encoder.model.trained_on, dataset, benchmark.protocol.samples, digests)
-    scored = score_encoder(benchmark, encoder, benchmark.from_files(encoder.size), rerank)
+    refuse_leak(encoder.model.trained_on, dataset, held_out.protocol.samples, digests)
+    scored = score_encoder(held_out, encoder, held_out.from_files(encoder.size), rerank)
     scored.metrics["adapted_to"] = int(np.isin(digests, unpacked(encoder.model.adapted_to)).sum())
     return scored

@@ -14,7 +14,7 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.results import Metrics
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.entries import spread
-from mid_fast.serving.evaluation import Benchmark, Scored, score_encoder
+from mid_fast.serving.evaluation import EvaluationSet, Scored, score_encoder
 from mid_fast.serving.exported import INPUT, Export
 from mid_fast.serving.onnx_export import Models
 from mid_fast.settings.modality import MODALITIES
@@ -33,17 +33,17 @@ class Quantised(NamedTuple):
     cosine: float
 
 
-def training_pixels(benchmark: Benchmark, size: tuple[int, int]) -> dict[str, np.ndarray]:
+def training_pixels(held_out: EvaluationSet, size: tuple[int, int]) -> dict[str, np.ndarray]:
     """Some of each modality's training images. The test images must stay unseen, since they judge the result."""
-    train, pixels = benchmark.dataset.train(), {}
+    train, pixels = held_out.dataset.train(), {}
     for modality in MODALITIES:
         paths = [sample.path for sample in train if sample.modality == modality]
         if not paths:
             raise UserError(
-                f"--int8 calibrates on training images, and {benchmark.dataset.source} has no {modality} ones"
+                f"--int8 calibrates on training images, and {held_out.dataset.source} has no {modality} ones"
             )
         chosen = [paths[index] for index in np.random.default_rng(0).permutation(spread(len(paths), _IMAGES))]
-        pixels[modality] = np.stack(list(benchmark.from_files(size)(chosen)))
+        pixels[modality] = np.stack(list(held_out.from_files(size)(chosen)))
     return pixels
 
 
@@ -79,14 +79,14 @@ def quantised_model(content: bytes, pixels: np.ndarray) -> bytes:
 
 
 def quantised(
-    models: Models, export: Export, pixels: dict[str, np.ndarray], benchmark: Benchmark, before: Scored
+    models: Models, export: Export, pixels: dict[str, np.ndarray], held_out: EvaluationSet, before: Scored
 ) -> Quantised:
-    """From a float32 export. `before` is its model's score on `benchmark`, which the result must all but keep."""
+    """From a float32 export. `before` is its model's score on `held_out`, which the result must all but keep."""
     narrow = {modality: quantised_model(model, pixels[modality]) for modality, model in models.items()}
     # Its embeddings are near the model's and not equal, so it gets indexes and thresholds of its own.
     digest = f"{export.digest}+int8-{hashlib.sha256(b''.join(narrow.values())).hexdigest()[:16]}"
     export = replace(export, precision="int8", digest=digest).running(narrow)
-    after = score_encoder(benchmark, Encoder(export), benchmark.from_files(export.size))
+    after = score_encoder(held_out, Encoder(export), held_out.from_files(export.size))
     for setting, result in before.metrics["results"].items():
         if result["mAP"] - (now := after.metrics["results"][setting]["mAP"]) > MOST_MAP_LOST:
             raise UserError(

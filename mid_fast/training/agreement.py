@@ -17,7 +17,7 @@ from mid_fast.data.feed import Feed
 from mid_fast.kernels.bundles import uses_tf32
 from mid_fast.model.backbone import Block
 from mid_fast.ops.choice.dispatch import use_kernels
-from mid_fast.training.objective import STATISTICS, Objective
+from mid_fast.training.objective import READINGS, Objective
 from mid_fast.training.routes import Route
 
 # A route may be this many times further from the reference than rounding takes it, plus a share of the value's size.
@@ -51,7 +51,7 @@ def _pinned(method: Callable[..., Any], seen: list[Any]) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Probe:
     """Forward and backward passes on the batch that `feed` holds. They change the running statistics."""
 
     objective: Objective
@@ -73,9 +73,9 @@ class Trial:
                     rounding = max(torch.finfo(self.dtype).eps, 2.0**-9 * uses_tf32(self.dtype))
                     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0)).to(images.device)
                     images.mul_(1 + rounding / 4 * noise)
-                loss, statistics, *_ = self.objective(images, *rest, backend)
+                loss, readings, *_ = self.objective(images, *rest, backend)
                 (self.loss_scale * loss).backward()
-            outcome: dict[str, Any] = dict(zip(STATISTICS[:4], statistics, strict=False))
+            outcome: dict[str, Any] = dict(zip(READINGS[:4], readings, strict=False))
             if pins and pins["summaries"]:
                 outcome["the agent's state"] = torch.cat(tree_leaves(pins["summaries"][-1]))
             outcome |= {f"the gradient of {name}": p.grad for name, p in self.objective.named_parameters()}

@@ -13,7 +13,7 @@ from mid_fast.runtime import hardware, processes
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.results import SCORE_NAMES, Metrics
 from mid_fast.settings.departures import departures
-from mid_fast.training.objective import STATISTICS
+from mid_fast.training.objective import READINGS
 from mid_fast.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _SECONDS_TO_FIRST_LINE = 10
 
 _LOGGED = {
     *("epoch", "steps", "step", "train_seconds", "images_per_second", "peak_gib", "validation_mAP", "loss", "ratios"),
-    *STATISTICS,
+    *READINGS,
 }
 
 

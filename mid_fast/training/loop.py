@@ -24,7 +24,7 @@ from mid_fast.runtime.files import write_json, write_text
 from mid_fast.runtime.run_folder import CHECKPOINT_FILE, CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
 from mid_fast.scoring.results import Metrics
 from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.evaluation import Benchmark, Scored, score_encoder
+from mid_fast.serving.evaluation import EvaluationSet, Scored, score_encoder
 from mid_fast.settings.config import Config
 from mid_fast.settings.recipes import to_yaml
 from mid_fast.training import checkpoint
@@ -220,4 +220,4 @@ class Loop:
         assert data.protocol
         encoder = Encoder(self.model(), str(self.device), flip=self.config.test_flip)
         with use_kernels(self.stepper.route.tuner):
-            return score_encoder(Benchmark(data.dataset, data.protocol), encoder, data.pixels)
+            return score_encoder(EvaluationSet(data.dataset, data.protocol), encoder, data.pixels)

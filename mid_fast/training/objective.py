@@ -14,14 +14,14 @@ from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED, PAIR
 
 # What a step reports, followed by each region's mean ratio.
-STATISTICS = "identity_loss", "triplet_loss", "actor_loss", "critic_loss", "reward", "rewarded", "spread"
+READINGS = "identity_loss", "triplet_loss", "actor_loss", "critic_loss", "reward", "rewarded", "spread"
 
 
 class Outcome(NamedTuple):
     """What a forward pass gives."""
 
     loss: Tensor  # the sum of the network's, the actor's and the critic's
-    statistics: Tensor
+    readings: Tensor
     features: Tensor
     logits: Tensor
 

@@ -12,7 +12,7 @@ from mid_fast.ops.choice.cache import Choice
 from mid_fast.ops.choice.tuner import FAILED, LIBRARY
 from mid_fast.runtime import processes
 from mid_fast.settings.config import NETWORK_SETTINGS
-from mid_fast.training.agreement import Trial
+from mid_fast.training.agreement import Probe
 from mid_fast.training.routes import Route, library_route
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _SHAPING = (*NETWORK_SETTINGS, "height", "width", "identities", "instances", "mi
 class Race:
     """Its steps change the training state, which the caller restores."""
 
-    trial: Trial
+    probe: Probe
     seconds_a_step: Callable[[Route], float]
 
     def winner(self, route: Route) -> Route:
@@ -38,24 +38,24 @@ class Race:
 
     @property
     def _key(self) -> str:
-        settings = " ".join(str(getattr(self.trial.objective.config, name)) for name in _SHAPING)
-        return f"step({settings} {self.trial.dtype}){' tf32' * uses_tf32(self.trial.dtype)}"
+        settings = " ".join(str(getattr(self.probe.objective.config, name)) for name in _SHAPING)
+        return f"step({settings} {self.probe.dtype}){' tf32' * uses_tf32(self.probe.dtype)}"
 
     def _choose(self, fused: Route) -> dict[str, Choice]:
-        tuner, device = fused.tuner, self.trial.feed.device
+        tuner, device = fused.tuner, self.probe.feed.device
         known = tuner.recall(self._key, device)
         if known in (LIBRARY, FAILED):
             return tuner.choices
         if device.type == "cuda":
             self._compile_ahead(fused)
-        self.trial.outcome(fused)  # checks and times each op
+        self.probe.outcome(fused)  # checks and times each op
         if tuner.mode == "auto" and not known:
             tuner.frozen = True
             try:
                 self._compare(fused)
             except torch.OutOfMemoryError:  # the fused step has just run, and its ops have passed their checks
                 log.info("The library's step does not fit on this GPU, so it was not compared with the fused one.")
-                self.trial.objective.zero_grad()
+                self.probe.objective.zero_grad()
                 tuner.choices[self._key] = FUSED
         return tuner.choices
 
@@ -64,14 +64,14 @@ class Race:
 
         log.info("Preparing the kernels. The first run on a card compiles, checks and times each one.")
         with recorded_launches() as launches, fused.tuner.rehearsing():
-            self.trial.outcome(fused)
+            self.probe.outcome(fused)
         compile_all(launches)
 
     def _compare(self, fused: Route) -> None:
         tuner, library = fused.tuner, library_route()
-        if fault := self.trial.disagreement(fused, library):
+        if fault := self.probe.disagreement(fused, library):
             tuner.fail(self._key, f"KERNEL CHECK FAILED, so training takes the library path. Please report: {fault}")
             return
         seconds = {FUSED: self.seconds_a_step(fused), LIBRARY: self.seconds_a_step(library)}
         log.info("A step takes %.1f ms fused and %.1f ms on the library.", *(1000 * s for s in seconds.values()))
-        tuner.remember(self._key, self.trial.feed.device, min(seconds, key=seconds.__getitem__))
+        tuner.remember(self._key, self.probe.feed.device, min(seconds, key=seconds.__getitem__))

@@ -18,10 +18,10 @@ from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.runtime import processes
 from mid_fast.runtime.hardware import training_dtype
 from mid_fast.runtime.torch_state import seed_generators
-from mid_fast.training.agreement import Trial
+from mid_fast.training.agreement import Probe
 from mid_fast.training.extra_losses import ExtraLosses, Loss
 from mid_fast.training.graphs import captured, on_capture_stream
-from mid_fast.training.objective import STATISTICS, Objective, Outcome
+from mid_fast.training.objective import READINGS, Objective, Outcome
 from mid_fast.training.optimisers import Optimisers, rate_factor
 from mid_fast.training.race import Race
 from mid_fast.training.routes import Route, default_route
@@ -54,9 +54,9 @@ class Stepper:
         self.steps_per_epoch = config.steps_per_epoch or feed.sampler.steps_per_epoch
         self.optimisers = Optimisers(objective, device, self.dtype)
         self.extra_losses = ExtraLosses(losses or {}, objective, self.optimisers.head_rate)
-        # The sums, since the epoch began, of the objective's statistics and then of each extra loss.
-        self._statistics_count = len(STATISTICS) + config.regions
-        self.totals = torch.zeros(self._statistics_count + len(self.extra_losses), dtype=torch.float64, device=device)
+        # The sums, since the epoch began, of the objective's readings and then of each extra loss.
+        self._readings_count = len(READINGS) + config.regions
+        self.totals = torch.zeros(self._readings_count + len(self.extra_losses), dtype=torch.float64, device=device)
 
         self._weights = {name: tensor.detach() for name, tensor in objective.state_dict().items()}
         averaged = (name for name, t in self._weights.items() if name.startswith("network.") and t.is_floating_point())
@@ -75,7 +75,7 @@ class Stepper:
         loss = outcome.loss + self.extra_losses.stand_in(outcome) if self.extra_losses else outcome.loss
         with use_kernels(route.tuner):
             self.optimisers.minimise(loss)
-        self.totals[: self._statistics_count].add_(outcome.statistics)
+        self.totals[: self._readings_count].add_(outcome.readings)
 
     def compute(self, route: Route) -> None:
         """The device's share of a step, launch by launch. It calls no extra loss."""
@@ -98,7 +98,7 @@ class Stepper:
         parts[0]()
         if self.extra_losses:
             values = self.extra_losses.evaluate(self._outcome.features, self._outcome.logits, self.feed.batch["labels"])
-            self.totals[self._statistics_count :].add_(values)
+            self.totals[self._readings_count :].add_(values)
             parts[1]()
         if self._average:
             # A short memory at first, so that the starting weights do not linger.
@@ -118,8 +118,8 @@ class Stepper:
         torch.backends.cudnn.benchmark = True
         before = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()}, self.loss_scale()
         with on_capture_stream() if self.objective.config.graph else nullcontext():
-            trial = Trial(self.objective, self.feed, self.dtype, self.optimisers.scaler.get_scale())
-            self.route = Race(trial, self._seconds_a_step).winner(self.route)
+            probe = Probe(self.objective, self.feed, self.dtype, self.optimisers.scaler.get_scale())
+            self.route = Race(probe, self._seconds_a_step).winner(self.route)
             self._join_processes()
             for _ in range(_DISTRIBUTED_WARM_UP_STEPS if processes.count() > 1 else _WARM_UP_STEPS):
                 self.compute(self.route)
@@ -160,11 +160,11 @@ class Stepper:
 
     def by_name(self, totals: Tensor) -> dict[str, Any]:
         """Names a vector like `totals`. `loss` is the network's whole loss, and `ratios` a list by region."""
-        values, count = totals.tolist(), self._statistics_count
-        named = dict(zip(STATISTICS, values, strict=False))
+        values, count = totals.tolist(), self._readings_count
+        named = dict(zip(READINGS, values, strict=False))
         extras = dict(zip(self.extra_losses.names, values[count:], strict=True))
         loss = named["identity_loss"] + named["triplet_loss"] + sum(extras.values())
-        return {"loss": loss, **named, **extras, "ratios": values[len(STATISTICS) : count]}
+        return {"loss": loss, **named, **extras, "ratios": values[len(READINGS) : count]}
 
     def model_tensors(self) -> dict[str, Tensor]:
         """What a user gets: the averaged weights, if there are any."""

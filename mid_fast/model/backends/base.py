@@ -25,7 +25,7 @@ class Backend(ABC, Generic[Maps]):
     A batch is one equal group of images for each of `modalities`.
     """
 
-    def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Maps:
+    def through(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Maps:
         """Takes images, or maps, through the blocks in turn."""
         for block in blocks:
             x = block(x, modalities, self)

@@ -19,16 +19,16 @@ class Eager(Backend[Tensor]):
 
     momentum = NORM_MOMENTUM  # of the running statistics
 
-    def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Tensor:
+    def through(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Tensor:
         # Blocks with a norm for each modality come first. Each modality goes through them alone, and so is joined
         # to the others once and not after every layer.
         own = [block for block in blocks if block.own_norms]
         if own:
             outputs = []
             for m, group in enumerate(x.chunk(modalities.stop - modalities.start), modalities.start):
-                outputs.append(super().run(own, group, slice(m, m + 1)))
+                outputs.append(super().through(own, group, slice(m, m + 1)))
             x = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        return super().run(blocks[len(own) :], x, modalities)
+        return super().through(blocks[len(own) :], x, modalities)
 
     def convolved(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
         return unit.conv(x, modalities)

@@ -66,8 +66,8 @@ class Folded(Eager):
     def __init__(self, convolutions: dict[ConvNorm, Any]) -> None:
         self._convolutions = convolutions
 
-    def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Tensor:
-        return Backend.run(self, blocks, x, modalities)  # there are no modalities to split
+    def through(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Tensor:
+        return Backend.through(self, blocks, x, modalities)  # there are no modalities to split
 
     def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Tensor:
         return F.max_pool2d(self.activated(unit, images, modalities), 3, 2, 1)  # runtimes fuse a ReLU that comes first
@@ -107,7 +107,7 @@ class FoldedResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(N, 3, H, W) → (N, C, H', W')."""
-        return self._backend.run(self._blocks, images, self._modalities)
+        return self._backend.through(self._blocks, images, self._modalities)
 
 
 class FoldedNetwork(nn.Module):

@@ -1,7 +1,7 @@
 """Each op's comparison with its plain version in float64, under the op's name.
 
-A check takes a kernel's result, then the op's arguments. An output that derives from another, as a mask or a table
-does, is compared with what follows from the kernel's own first output, so that its bound can be tight. The terms'
+A check takes a kernel's result, then the op's arguments. An output that derives from another, as a mask or stats
+do, is compared with what follows from the kernel's own first output, so that its bound can be tight. The terms'
 magnitudes come from the plain version too, given inputs whose signs make every term add.
 """
 
@@ -54,14 +54,14 @@ def _exact_and_terms(op: Any, *args: Any) -> tuple[Any, Any]:
 
 def _norm_terms(x: Normed) -> Normed:
     """Normalising this adds up the magnitudes of the terms of normalising `x`."""
-    if x.table is None:
+    if x.stats is None:
         return _absolute(x)
-    table = x.table.abs()
-    table[:, MEAN] = 0
-    return Normed(as_maps((as_rows(x.raw, len(table)) - x.table[:, None, MEAN]).abs(), x.raw), table)
+    stats = x.stats.abs()
+    stats[:, MEAN] = 0
+    return Normed(as_maps((as_rows(x.raw, len(stats)) - x.stats[:, None, MEAN]).abs(), x.raw), stats)
 
 
-def _table(actual: Tensor, expected: Tensor, mean_terms: Tensor, variance_error: Tensor) -> Comparisons:
+def _stats(actual: Tensor, expected: Tensor, mean_terms: Tensor, variance_error: Tensor) -> Comparisons:
     """All rows but SHIFT."""
     yield close("the means", actual[:, MEAN], expected[:, MEAN], mean_terms)
     error = OF_THE_RESULT * expected[:, VARIANCE] + variance_error
@@ -71,12 +71,12 @@ def _table(actual: Tensor, expected: Tensor, mean_terms: Tensor, variance_error:
         yield Comparison(name, actual[:, row], expected[:, row], share * expected[:, row].abs())
 
 
-def norm_table(table: Tensor, x: Tensor, affine: Tensor) -> Comparisons:
-    expected = norm.norm_table.reference(*widened((x, affine)))
+def norm_stats(stats: Tensor, x: Tensor, affine: Tensor) -> Comparisons:
+    expected = norm.norm_stats.reference(*widened((x, affine)))
     mean, spread = expected[:, MEAN].abs(), expected[:, VARIANCE].sqrt()
     blur = 2.0**-20 * mean  # float32 holds a tile's mean to a few units of its last place
-    yield from _table(table, expected, mean + spread, blur * (2 * spread + blur))
-    yield Comparison("the shifts", table[:, SHIFT], expected[:, SHIFT])
+    yield from _stats(stats, expected, mean + spread, blur * (2 * spread + blur))
+    yield Comparison("the shifts", stats[:, SHIFT], expected[:, SHIFT])
 
 
 def _activation(result: Activation, exact: Activation, terms: Activation, product: bool = False) -> Comparisons:
@@ -96,14 +96,14 @@ def _gated(result: Gated, exact: Tensor, terms: Tensor, gate: Gate, product: boo
     gate = widened(gate)
     comparison = close("the gradient", result.grad, norm.gate_grad.reference(exact, gate).grad, terms, product)
     if gate.mask is None and gate.raw is not None:  # an input within rounding of 0 may fall either way
-        x = Normed(gate.raw, gate.table)
+        x = Normed(gate.raw, gate.stats)
         tied = as_maps(norm.normalised(x).abs() < OF_THE_TERMS * norm.normalised(_norm_terms(x)), exact)
         comparison = comparison._replace(allowed=comparison.allowed + 1.01 * tied * exact.abs())
     yield comparison
-    norms = (result.d_affine, gate.raw, gate.table), (result.shortcut_d_affine, gate.shortcut_raw, gate.shortcut_table)
-    for d_affine, raw, table in norms:
+    norms = (result.d_affine, gate.raw, gate.stats), (result.shortcut_d_affine, gate.shortcut_raw, gate.shortcut_stats)
+    for d_affine, raw, stats in norms:
         if d_affine is not None and raw is not None:
-            g, x = result.grad.double(), Normed(raw, table)
+            g, x = result.grad.double(), Normed(raw, stats)
             yield close("dγ and dβ", d_affine, norm.affine_grad(g, x), norm.affine_grad(g.abs(), _norm_terms(x)))
 
 
@@ -121,7 +121,7 @@ def norm_pool(result: Pooled, x: Normed) -> Comparisons:
     exact = pool.norm_pool.reference(widened(x))
     yield Comparison("the winners' values", result.raw, exact.raw)
     yield Comparison("the winners", result.winner, exact.winner)
-    yield from norm_act(Activation(result.out), Normed(result.raw, x.table), None)
+    yield from norm_act(Activation(result.out), Normed(result.raw, x.stats), None)
 
 
 def norm_pool_grad(result: Tensor, grad: Tensor, winner: Tensor, x: Normed, d_affine: Tensor) -> Comparisons:
@@ -133,8 +133,8 @@ def norm_pool_grad(result: Tensor, grad: Tensor, winner: Tensor, x: Normed, d_af
 def conv_forward(result: Normed, x: Tensor, filters: Tensor, affine: Tensor | None, window: Window) -> Comparisons:
     exact, terms = _exact_and_terms(conv.conv_forward, x, filters, None, window)
     yield close("the output", result.raw, exact.raw, terms.raw, product=True)
-    if result.table is not None and affine is not None:
-        yield from norm_table(result.table, result.raw, affine)
+    if result.stats is not None and affine is not None:
+        yield from norm_stats(result.stats, result.raw, affine)
 
 
 def conv_input_grad(
@@ -171,11 +171,11 @@ def gram_norm(result: GramNorm, x: Lowered, moments: Moments, weight: Tensor, af
     terms = weight.abs() @ (moments.products.abs() / pixels + (m * m.mT).abs())
     yield close("the covariance", result.covariance, exact.covariance, terms)
     mean_terms = (m[..., 0].abs() + floor.abs()) @ weight.abs().T
-    yield from _table(result.table, exact.table, mean_terms, OF_THE_TERMS * (weight.abs() * terms).sum(2))
-    yield close("the filters", result.filters, result.table[:, SCALE, :, None] * weight, 0.0)
+    yield from _stats(result.stats, exact.stats, mean_terms, OF_THE_TERMS * (weight.abs() * terms).sum(2))
+    yield close("the filters", result.filters, result.stats[:, SCALE, :, None] * weight, 0.0)
     offsets = result.filters.double() * m.mT
     bias_terms = affine[:, 1].abs() + offsets.abs().sum(2)
-    yield close("the bias", result.table[:, SHIFT], affine[:, 1] - offsets.sum(2), bias_terms)
+    yield close("the bias", result.stats[:, SHIFT], affine[:, 1] - offsets.sum(2), bias_terms)
 
 
 def gram_norm_grad(result: GramGrad, *args: Any) -> Comparisons:
@@ -201,7 +201,7 @@ def gram_input_grad(result: Gated, *args: Any) -> Comparisons:
 
 def seam_forward(result: Seam, main: Term, shortcut: Term, filters: Tensor, affine: Tensor) -> Comparisons:
     yield from gram_join(Activation(result.out, result.mask), main, shortcut)
-    yield from conv_forward(Normed(result.raw, result.table), result.out, filters, affine, Window(1))
+    yield from conv_forward(Normed(result.raw, result.stats), result.out, filters, affine, Window(1))
 
 
 def seam_grad(

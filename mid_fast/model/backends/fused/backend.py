@@ -29,7 +29,7 @@ class Fused(Backend[Node]):
         self._statistics = RunningStatistics()
         self._link: Tensor | None = None
 
-    def run(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Node:
+    def through(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Node:
         if isinstance(x, Tensor):
             self._dtype = x.dtype
         # The early and the late stages each get a tape, so that several GPUs exchange the late ones' gradients,
@@ -39,7 +39,7 @@ class Fused(Backend[Node]):
             self._weights = weights_of(units, self._dtype)
             self._tape = Tape([tensor for weights in self._weights.values() for tensor in weights[:2]])
             self._link = self._tape.link(self._link)
-        x = super().run(blocks, x, modalities)
+        x = super().through(blocks, x, modalities)
         self._statistics.update()
         return x
 
@@ -51,9 +51,9 @@ class Fused(Backend[Node]):
     def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Node:
         layer, cells = self._layer(unit, modalities), space_to_depth(images, unit.conv.padding)
         y = conv_forward(cells, layer.filters, layer.affine, layer.window)
-        self._statistics.note(unit, modalities, y.table)
+        self._statistics.note(unit, modalities, y.stats)
         values, raw, winner = norm_pool(y)
-        out = Node(Gate(None, raw, y.table), values)
+        out = Node(Gate(None, raw, y.stats), values)
 
         def backward() -> None:
             grad, d_affine = out.take_gradient()[:2]
@@ -67,7 +67,7 @@ class Fused(Backend[Node]):
         """The unit's output before its norm, and the step that takes a gradient from after that norm back to `x`."""
         layer = self._layer(unit, modalities)
         y = x.convolve(layer)
-        self._statistics.note(unit, modalities, y.table)
+        self._statistics.note(unit, modalities, y.stats)
 
         def backward(grad: Tensor, d_affine: Tensor) -> None:
             layer.add_gradients(x.convolve_backward(layer, norm_input_grad(grad, y, d_affine)), d_affine)
@@ -112,7 +112,7 @@ class Fused(Backend[Node]):
         x = lower(source, layer.window.stride, groups)
         moments = pixel_moments(x.x, x.x, groups)
         norm, sums = gram_norm(x, moments, weight, layer.affine), moments.sums
-        self._statistics.note(unit, modalities, norm.table)
+        self._statistics.note(unit, modalities, norm.stats)
 
         def backward(grad: Tensor, gate: Gate, cross: Moments | None = None) -> Gated:
             cross = cross or pixel_moments(grad, x.x, groups)
@@ -123,7 +123,7 @@ class Fused(Backend[Node]):
             correction = conv_input_grad(pixels, filters, Window(1), list(pixels.shape[2:]), Bypass(), Gate()).grad
             return gram_input_grad(grad, x.x, norm.filters, correction[..., 0].mT, gate)
 
-        return Term(x.x, norm.filters, norm.table), backward
+        return Term(x.x, norm.filters, norm.stats), backward
 
     def _joined_by_gram(self, unit: ConvNorm, x: Node, shortcut: Branch, modalities: slice) -> Node:
         """A bottleneck block's end, where neither its last 1×1's output nor its shortcut's is ever written."""
@@ -174,8 +174,8 @@ class Fused(Backend[Node]):
         x, window, tape = pair.values, window_of(units[0])._replace(stack=2), Tape([filters, affine])
         layer = Layer(Weights(filters, affine, filters.detach().to(x.dtype), window), tape)
         y = conv_forward(x, layer.filters, layer.affine, window)
-        for unit, table in zip(units, y.table.chunk(len(units), 2), strict=True):
-            self._statistics.note(unit, PAIR, table)
+        for unit, stats in zip(units, y.stats.chunk(len(units), 2), strict=True):
+            self._statistics.note(unit, PAIR, stats)
         self._statistics.update()
         out = Node(Gate(None, *y))
 

@@ -26,7 +26,7 @@ class Node:
     def source(self) -> Normed:
         """The maps or, if nothing has needed them yet, what their norm and ReLU are to be applied to."""
         if self._values is None and self.gate.raw is not None:
-            return Normed(self.gate.raw, self.gate.table)
+            return Normed(self.gate.raw, self.gate.stats)
         return Normed(self.values)
 
     @property

@@ -84,10 +84,10 @@ class RunningStatistics:
         self._running: list[Tensor] = []
         self._batch: list[Tensor] = []
 
-    def note(self, unit: ConvNorm, modalities: slice, table: Tensor | None) -> None:
-        if (running := unit.running_statistics(modalities)) is not None and table is not None:
+    def note(self, unit: ConvNorm, modalities: slice, stats: Tensor | None) -> None:
+        if (running := unit.running_statistics(modalities)) is not None and stats is not None:
             self._running += running
-            self._batch += table[:, :2]
+            self._batch += stats[:, :2]
 
     def update(self) -> None:
         if self._running:
