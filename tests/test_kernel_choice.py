@@ -9,8 +9,9 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from mid_fast.ops import native
+from mid_fast.ops import native, ranking, reward
 from mid_fast.ops.choice import cache, dispatch
 from mid_fast.ops.choice.bounds import close
 from mid_fast.ops.choice.tuner import Contest, Tuner
@@ -90,16 +91,25 @@ def test_a_build_that_cannot_run_cuda_says_so(caplog, monkeypatch):
     assert "no CUDA kernels" in caplog.text
 
 
-def test_a_cuda_kernel_that_fails_its_self_check_is_an_error_under_custom(caplog, monkeypatch):
-    def broken(device):
-        return False
+@pytest.mark.parametrize("op", [ranking, reward], ids=["rank_metrics", "mixup_reward"])
+def test_a_cuda_kernel_that_disagrees_with_the_cpu_is_reported_and_not_used(op, caplog, monkeypatch):
+    def off_by_a_little(*args, right=op._count):
+        calls.append(result := right(*args))
+        tree_leaves(result)[0][-1] += 1e-3 * (len(calls) % 2)  # the first of two calls stands for the GPU's
+        return result
 
+    def serves(mode):
+        with dispatch.use_kernels(mode):
+            return native.serves("op", torch.device("cuda"), lambda device: op._beside_the_cpu(torch.device("cpu")))
+
+    calls = []
     monkeypatch.setattr(native, "_usable", lambda device: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    assert not native.serves(torch.device("cuda"), broken)
-    assert "KERNEL CHECK FAILED" in caplog.text
-    with dispatch.use_kernels("custom"), pytest.raises(UserError, match="kernel check failed"):
-        native.serves(torch.device("cuda"), broken)
+    assert serves("custom")
+    monkeypatch.setattr(op, "_count", off_by_a_little)
+    assert not serves("auto") and "KERNEL CHECK FAILED" in caplog.text
+    with pytest.raises(UserError, match="kernel check failed"):
+        serves("custom")
 
 
 def test_a_gpu_without_a_c_compiler_says_what_to_install(caplog, monkeypatch):

@@ -9,8 +9,8 @@ import torch  # before the extension, so that both use one OpenMP
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from mid_fast.ops.choice.dispatch import kernel_mode, library_only
-from mid_fast.runtime.errors import UserError
+from mid_fast.ops.choice.dispatch import current_tuner, library_only
+from mid_fast.ops.choice.tuner import Check
 
 try:
     from mid_fast._native import cuda_obstacle, mixup_reward, rank_metrics, score_all, score_pairs, shortlist
@@ -29,18 +29,11 @@ def call(function: Callable[..., None], first: Tensor, *rest: Any) -> None:
         function(*args, torch.get_num_threads(), torch.cuda.current_stream().cuda_stream if first.is_cuda else 0)
 
 
-def serves(device: torch.device, self_check: Callable[[torch.device], bool]) -> bool:
-    """Whether to use the compiled kernel. A GPU must pass `self_check` once, which waits for the device."""
+def serves(name: str, device: torch.device, check: Check) -> bool:
+    """Whether to use the compiled kernel of that op. On a GPU it must first pass `check`."""
     if library_only() or device.type not in ("cpu", "cuda"):
         return False
-    if device.type == "cpu":
-        return True
-    if (device, self_check) not in _verdicts and torch.cuda.is_current_stream_capturing():
-        return False
-    return _usable(device) and _passes(device, self_check)
-
-
-_verdicts: dict[tuple[torch.device, object], bool] = {}
+    return device.type == "cpu" or (_usable(device) and current_tuner().trusts(name, device, check))
 
 
 @functools.cache
@@ -54,16 +47,3 @@ def _usable(device: torch.device) -> bool:
             obstacle,
         )
     return not obstacle
-
-
-def _passes(device: torch.device, self_check: Callable[[torch.device], bool]) -> bool:
-    first = (device, self_check) not in _verdicts
-    if first:
-        _verdicts[device, self_check] = self_check(device)
-    if not _verdicts[device, self_check]:
-        name = self_check.__module__
-        if kernel_mode() == "custom":
-            raise UserError(f"kernel check failed for {name}'s CUDA kernel. Use --kernels auto or library")
-        if first:
-            log.error("KERNEL CHECK FAILED: %s ranks by sorting in torch instead. Please report this.", name)
-    return _verdicts[device, self_check]

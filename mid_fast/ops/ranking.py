@@ -1,12 +1,14 @@
 """`rank_metrics`: average precision, inverse negative penalty and first rank, without sorting."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mid_fast.ops import native
+from mid_fast.ops.choice.bounds import Comparison
 from mid_fast.ops.common import FLOATS, INTEGERS, Array, as_tensor, check, wide
 from mid_fast.ops.defining import define_op
 
@@ -137,12 +139,13 @@ def _count(
     return results
 
 
-def _self_check(device: torch.device) -> bool:
+def _beside_the_cpu(device: torch.device) -> Iterator[Comparison]:
     seeded = torch.Generator().manual_seed(0)
     scores = torch.randint(40, (50, 200), generator=seeded).float()
     labels = [torch.randint(most, (n,), generator=seeded) for most in (30, 3) for n in scores.shape]
     actual = _count(scores.to(device), [label.to(device) for label in labels], True, True)
-    return all(map(torch.allclose, (a.cpu() for a in actual), _count(scores, [*labels], True, True)))
+    for name, ours, theirs in zip(RankMetrics._fields, actual, _count(scores, [*labels], True, True), strict=True):
+        yield Comparison(name, ours.cpu(), theirs, 1e-6)
 
 
 def _run(
@@ -157,7 +160,7 @@ def _run(
 ) -> tuple[Tensor, Tensor, Tensor]:
     labels = [query_ids, gallery_ids, query_cameras, gallery_cameras]
     _check(scores, *labels, drop_whole_camera=drop_whole_camera)
-    if native.serves(scores.device, _self_check):
+    if native.serves("rank_metrics", scores.device, _beside_the_cpu):
         return _count(scores, labels, identity_cmc, drop_whole_camera, distances)
     ap, inp, first_rank = rank_metrics_reference(
         scores,

@@ -1,10 +1,13 @@
 """`mixup_reward`: each pair's share of Eq. 3."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mid_fast.ops import native
+from mid_fast.ops.choice.bounds import Comparison
 from mid_fast.ops.common import FLOATS, INTEGERS, check, exact_float32
 from mid_fast.ops.defining import define_op
 from mid_fast.ops.ranking import rank_metrics_reference
@@ -23,6 +26,9 @@ def mixup_reward(
         k: the K of Eq. 4.
         drop_source: query i ignores gallery image i, which mixed image i contains.
         margin: matches are handicapped until their mean is level with the best non-matches.
+
+    Example:
+        reward = mixup_reward(*features.flatten(1).chunk(3), labels, k=4)
     """
     return _op(f_rgb.detach(), f_ir.detach(), f_mix.detach(), ids, k, drop_source, margin)
 
@@ -68,14 +74,14 @@ def _count(features: Tensor, ids: Tensor, reward: Tensor, k: int, drop_source: b
     return reward
 
 
-def _self_check(device: torch.device) -> bool:
+def _beside_the_cpu(device: torch.device) -> Iterator[Comparison]:
     ids = torch.arange(40) // 4
     noise = torch.randint(-9, 10, (120, 32), generator=torch.Generator().manual_seed(0))
     features = (noise + 20 * F.one_hot(ids.repeat(3), 32)).float()  # whole numbers, so that the products are exact
     actual, expected = (
         _count(features.to(d), ids.to(d), torch.empty(40, device=d), 4, True, True) for d in (device, "cpu")
     )
-    return torch.allclose(actual.cpu(), expected, atol=1e-5)
+    yield Comparison("the rewards", actual.cpu(), expected, 1e-5)
 
 
 def _run(
@@ -83,7 +89,8 @@ def _run(
 ) -> Tensor:
     reward = _checked_output(f_rgb, f_ir, f_mix, ids, k)
     with exact_float32(ids.device):
-        if (ids.is_cuda and len(ids) > _MOST_PAIRS_ON_GPU) or not native.serves(ids.device, _self_check):
+        too_many = ids.is_cuda and len(ids) > _MOST_PAIRS_ON_GPU
+        if too_many or not native.serves("mixup_reward", ids.device, _beside_the_cpu):
             return mixup_reward_reference(f_rgb, f_ir, f_mix, ids, k, drop_source=drop_source, margin=margin)
         return _count(torch.cat([f_rgb, f_ir, f_mix]).float(), ids.long().contiguous(), reward, k, drop_source, margin)
 

@@ -22,7 +22,12 @@ _tuner = Tuner("auto")
 
 @contextmanager
 def use_kernels(kernels: str | Tuner) -> Iterator[Tuner]:
-    """Runs the ops, in the whole process, on `custom`, `library` or `auto` kernels."""
+    """Runs the ops, in the whole process, on `custom`, `library` or `auto` kernels.
+
+    Example:
+        with use_kernels("library"):
+            y = layer(x)
+    """
     global _tuner
     before, _tuner = _tuner, Tuner(kernels) if isinstance(kernels, str) else kernels
     try:
@@ -31,16 +36,19 @@ def use_kernels(kernels: str | Tuner) -> Iterator[Tuner]:
         _tuner = before
 
 
-def kernel_mode() -> str:
-    return _tuner.mode
+def current_tuner() -> Tuner:
+    """The one that `use_kernels` last set."""
+    return _tuner
 
 
 def library_only() -> bool:
+    """Whether every custom kernel is switched off."""
     return _tuner.mode == "library"
 
 
 @functools.cache
 def has_triton(device: torch.device) -> bool:
+    """Whether Triton can compile and run kernels for that device."""
     if device.type != "cuda" or not find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 8:
         return False
     if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):

@@ -1,4 +1,4 @@
-"""Checks each Triton kernel, times it against the library path, and keeps the winner."""
+"""Checks each custom kernel, times a Triton one against the library path, and keeps the winner."""
 
 import functools
 import logging
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 LIBRARY = "library"
 FAILED = "failed"  # runs as LIBRARY, and is reported by every process that meets it
 
+Check = Callable[..., Iterator[Comparison]]
 Timer = Callable[[Callable[[], object]], float]
 
 
@@ -32,10 +33,12 @@ class Contest(NamedTuple):
     name: str
     reference: Callable[..., Any]
     tilings: Sequence[Callable[..., Any]]
-    check: Callable[..., Iterator[Comparison]]
+    check: Check
 
 
 def signature(name: str, args: tuple[Any, ...]) -> str:
+    """What a choice is kept under: the op, and its arguments' dtypes, shapes and values."""
+
     def brief(arg: Any) -> str:
         if isinstance(arg, Tensor):
             return f"{str(arg.dtype).removeprefix('torch.')}[{','.join(map(str, arg.shape))}]"
@@ -57,8 +60,10 @@ class Tuner:
         self._timer = timer
         self._rehearsing = False
         self._reported: set[str] = set()
+        self._verdicts: dict[tuple[str, torch.device], bool] = {}
 
     def call(self, contest: Contest, args: tuple[Any, ...]) -> Any:
+        """Runs the op in the way chosen for these arguments, and first chooses if it may."""
         key, device = signature(contest.name, args), tree_leaves(args)[0].device
         on_gpu = device.type == "cuda"
         busy = self.frozen or (on_gpu and torch.cuda.is_current_stream_capturing())
@@ -69,10 +74,25 @@ class Tuner:
             self._choose(key, contest, args)
 
         choice = self.choices.get(key, 0 if self.mode == "custom" else LIBRARY)
-        if choice == FAILED and key not in self._reported:
+        if choice == FAILED:
+            self._report(key)
+        return (contest.tilings[choice] if isinstance(choice, int) else contest.reference)(*args)
+
+    def trusts(self, name: str, device: torch.device, check: Check) -> bool:
+        """For a CUDA kernel with no tilings to time: whether it passes `check(device)`, which waits for it once."""
+        if (name, device) not in self._verdicts:
+            if torch.cuda.is_current_stream_capturing():
+                return False
+            if fault := first_fault(check, device, ()):
+                self.fail(name, fault)
+                self._report(name)
+            self._verdicts[name, device] = not fault
+        return self._verdicts[name, device]
+
+    def _report(self, key: str) -> None:
+        if key not in self._reported:
             self._reported.add(key)
             log.error("KERNEL CHECK FAILED: %s runs on the library path instead. Please report this.", key)
-        return (contest.tilings[choice] if isinstance(choice, int) else contest.reference)(*args)
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -90,6 +110,7 @@ class Tuner:
         return self.choices.get(key)
 
     def remember(self, key: str, device: torch.device, choice: Choice) -> None:
+        """Keeps a choice for this run, and for later ones on such a card."""
         self.choices[key] = choice
         cache.remember(self.mode, device, key, choice)
 
@@ -123,6 +144,7 @@ class Tuner:
         self.remember(key, tree_leaves(args)[0].device, min(times, key=times.__getitem__))
 
     def summary(self) -> str:
+        """The choices, counted for the log."""
         choices = list(self.choices.values())
         triton, library = sum(isinstance(choice, int) for choice in choices), choices.count(LIBRARY)
         return f"{triton} on Triton, {library} on the library, {choices.count(FAILED)} failed their check"
