@@ -4,7 +4,7 @@ import re
 from tests.helpers import ROOT
 
 LEVELS = [
-    {"__init__"},
+    {"__init__", "__main__"},
     {"train", "evaluate", "search", "index", "adapt", "export", "sweep", "metrics"},
     {"experiments"},
     {"training"},
