@@ -10,6 +10,7 @@ from mid_fast.settings.modality import MODALITIES
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command."""
     parser = ArgumentParser("python -m mid_fast.adapt", description=__doc__)
     add = parser.add_argument
     add("--model", type=Path, metavar="RUN", required=True, help="a run folder or its model file")

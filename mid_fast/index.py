@@ -71,6 +71,7 @@ def _add(args: Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command."""
     args = _arguments(argv)
     if not args.add and not args.index.exists():
         raise UserError(f"there is no index at {args.index}")

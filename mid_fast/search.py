@@ -62,6 +62,7 @@ def _open_gallery(args: Namespace, encoder: "Encoder") -> "Gallery":
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command."""
     args = _arguments(argv)
 
     from mid_fast.reporting import answers, sheet

@@ -50,6 +50,7 @@ def _text(summary: list[dict[str, Any]]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command."""
     flags = _parser().parse_args(argv, defaults=False).as_dict()
     own = {name: flags.pop(name, None) for name in ("out", "table", "seeds", "trials", "gpus", "config")}
     out, configs = Path(own["out"]).expanduser(), own["config"] or []

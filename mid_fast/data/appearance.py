@@ -36,6 +36,7 @@ def colourfulness(picture: np.ndarray) -> float:
 
 
 def modality_of(colour: float) -> str:
+    """What a picture of that `colourfulness` is taken for."""
     return VISIBLE if colour > _DIVIDE else INFRARED
 
 

@@ -24,6 +24,8 @@ _UPLOAD_ROWS = 512
 
 
 class Feed:
+    """Draws a step's batch with `load`, and turns it into the network's input with `inputs`."""
+
     def __init__(self, store: ImageStore, samples: list[Sample], config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
         self.sampler = Sampler(samples, config.identities, config.instances)
@@ -60,6 +62,7 @@ class Feed:
         return arrays | {"chance": chance.astype(np.float32)}
 
     def load(self, step: int) -> None:
+        """Queues the copy of that step's draws into `batch`."""
         for name, array in self._draw(step).items():
             source = torch.from_numpy(array)
             self.batch[name].copy_(source.pin_memory() if self.device.type == "cuda" else source, non_blocking=True)

@@ -19,6 +19,8 @@ _SLACK_SECONDS = 0.5  # a container's stated length is rough
 
 
 class Frame(NamedTuple):
+    """One frame, which becomes a picture only when asked."""
+
     seconds: float | None  # from the first frame; a folder has no times
     picture: Callable[[], np.ndarray]  # upright, as `images.decode` gives it; call it before taking the next frame
 

@@ -40,6 +40,11 @@ def images_below(root: Path, folder: str, others: list[str]) -> list[str]:
     return paths
 
 
+def image_files(source: Path, others: list[str]) -> list[str]:
+    """The whole paths of a folder's images, or the one file that `source` is. Other files are added to `others`."""
+    return [f"{source}/{name}" for name in images_below(source, "", others)] if source.is_dir() else [str(source)]
+
+
 def is_sheet(path: str | Path) -> bool:
     """Whether that is a contact sheet from a search, which may have been saved among the images."""
     if not os.fspath(path).lower().endswith(".png"):
@@ -52,6 +57,7 @@ def is_sheet(path: str | Path) -> bool:
 
 
 def report_passed_over(root: Path, others: list[str]) -> None:
+    """Names the files that a listing left out, if there are any."""
     if others:
         log.warning("Passed over in %s, as not being images of the layout: %s", root, some(others))
 

@@ -7,6 +7,8 @@ from mid_fast.settings.modality import MODALITIES
 
 
 class Sampler:
+    """Draws P identities, and K images of each in each modality. A label is an identity's place in `names`."""
+
     def __init__(self, samples: list[Sample], identities: int, instances: int) -> None:
         self.names = sorted({sample.identity for sample in samples})
         self.identities, self.instances = identities, instances

@@ -70,6 +70,7 @@ class ImageStore:
                 ) from None
 
     def rows(self, paths: Iterable[str]) -> np.ndarray:
+        """Where those images lie in the store."""
         return np.fromiter((self._rows[path] for path in paths), np.int64)
 
     def read(self, rows: np.ndarray) -> np.ndarray:

@@ -37,6 +37,8 @@ def data_stamp(config: Config) -> str:
 
 
 class Job(NamedTuple):
+    """One run of a sweep."""
+
     row: Row
     folder: Path
     config: Config
@@ -57,9 +59,11 @@ class Job(NamedTuple):
         return f"{self.data} {self.config.epochs}\n"
 
     def mark_finished(self) -> None:
+        """Notes which data it was scored on."""
         write_text(self.folder / _STAMP_FILE, self._stamp)
 
     def start(self, gpu: str | None) -> "subprocess.Popen[bytes]":
+        """Starts it, or resumes it, as a process of its own on that GPU."""
         request = self.folder / "requested.yaml"
         write_text(request, recipes.to_yaml(self.config))
         command = [

@@ -8,6 +8,8 @@ Figures = dict[str, dict[str, tuple[float, float]]]  # layout's recipe → setti
 
 
 class Row(NamedTuple):
+    """One row of a table: what it changes, and what the paper printed for it."""
+
     name: str  # of its runs' folder, so that tables share the runs they have in common
     label: str
     overrides: tuple[str, ...] = ()

@@ -36,6 +36,7 @@ class Window(NamedTuple):
     stack: int = 1  # the batch is this many equal parts, which are read as if joined along the channels
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
+        """For an input of that size."""
         down, across = ((extent + 2 * self.padding - self.size) // self.stride + 1 for extent in (height, width))
         return down, across
 

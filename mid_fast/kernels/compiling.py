@@ -24,9 +24,11 @@ class Buffer:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Buffer":
+        """The description of `tensor`."""
         return cls(tensor.dtype, tensor.nbytes, tensor.data_ptr())
 
     def data_ptr(self) -> int:
+        """Triton reads the alignment from it."""
         return self.address
 
 

@@ -47,7 +47,7 @@ def conv_forward_kernel(
 def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Window, *, tiling: Tiling) -> Normed:
     shape, groups = ConvShape.of(x, filters.shape[1], window), group_count(filters, affine)
     y = new_maps(x, (len(x) // window.stack, shape.COUT, *window.output_size(*x.shape[2:])))
-    span = shape.CIN * (window.size if (window.padding, window.stack) == (0, 1) else 1)
+    span = shape.CIN * (window.size if shape.WHOLE_ROWS else 1)
     options = fit(tiling, (tiling.m, shape.COUT, span), x, y, filters)
     blocks, pixels = options["blocks"], pixel_count(y) // groups
     tiles = groups * triton.cdiv(pixels, blocks.M)
@@ -78,7 +78,7 @@ def conv_input_grad_kernel(
     pixels: tl.int32, filter_groups: tl.int32, norm_groups: tl.int32,
     BYPASS_STRIDE: tl.constexpr, shape: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`store_gated` of grad ∗ᵀ filters + bypass.
+    """out = (grad ∗ᵀ filters + bypass) ∘ (the ReLU's input > 0), with the sums of `store_gated`.
 
     Pixels at the same place in their cell of stride × stride meet the same taps. Tiling each such phase by itself
     spends no product on the taps that a strided convolution skips.

@@ -30,6 +30,7 @@ def fold_filters_kernel(
     bases: tl.tensor, coeff: tl.tensor, filters: tl.tensor, K: tl.constexpr, T: tl.constexpr, CIN: tl.constexpr,
     COUT: tl.constexpr, BT: tl.constexpr, BP: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """filters[m, o, tap, i] = Σ_k bases[m, k, tap] · coeff[k, i, o]."""
     total = tl.zeros((BT, BP), tl.float32)
     for first in tl.static_range(0, K, BK):
         b, b_live, c, c_live, f, f_live = _offsets(tl.program_id(1), first, K, T, CIN, COUT, BT, BP, BK)
@@ -44,6 +45,7 @@ def fold_filters_grad_kernel(
     K: tl.constexpr, T: tl.constexpr, CIN: tl.constexpr, COUT: tl.constexpr,
     BT: tl.constexpr, BP: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """d_coeff[k] = Σ_m bases[m, k] · grad[m], and this program's share of d_bases[m, k] = Σ coeff[k] ∘ grad[m]."""
     first = tl.program_id(1) * BK
     b, b_live, c, c_live, f, f_live = _offsets(0, first, K, T, CIN, COUT, BT, BP, BK)
     weights, total = tl.load(coeff + c, c_live, 0.0).to(tl.float32), tl.zeros((BK, BP), tl.float32)

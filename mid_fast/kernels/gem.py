@@ -42,6 +42,7 @@ def gem_forward_kernel(
     x: tl.tensor, out: tl.tensor, p: tl.float32, floor: tl.float32, H: tl.constexpr, W: tl.constexpr, C: tl.constexpr,
     STRIPES: tl.constexpr, BW: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
+    """out[part, c] = (the mean over the part's pixels of max(x, floor)^p)^(1 / p)."""
     total = tl.zeros((BP, BC), tl.float32)
     for row in range(H):
         offsets, live, weight = _row(row, H, W, C, STRIPES, BW, BP, BC)
@@ -57,6 +58,7 @@ def gem_grad_kernel(
     H: tl.constexpr, W: tl.constexpr, C: tl.constexpr, STRIPES: tl.constexpr,
     BW: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
+    """d_x = x^(p − 1) · Σ grad · out^(1 − p) / the part's pixels, over the pixel's parts; 0 below the floor."""
     parts, real = _parts(C, STRIPES, BP, BC)
     factor = tl.load(grad + parts, real, 0.0) * _power(tl.load(out + parts, real, 1.0), 1.0 - p)
     for row in range(H):

@@ -13,6 +13,7 @@ def augment_images_kernel(
     pixels: tl.tensor, rows: tl.tensor, geometry: tl.tensor, colour: tl.tensor, norm: tl.tensor, out: tl.tensor,
     H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """out[y, x] = (clip(colour · [pixels[y + down, ±x + across] / 255, 1]) − mean) / std, and 0 in the erased box."""
     image = tl.program_id(0).to(tl.int64)
     geometry += image * 7
     index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -40,6 +41,7 @@ def mix_regions_kernel(
     pairs: tl.tensor, ratios: tl.tensor, out: tl.tensor,
     H: tl.constexpr, ROW: tl.constexpr, REGIONS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """out = r · first + (1 − r) · second, with r the ratio of the row's region."""
     image, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = index < H * ROW
     ratio = tl.load(ratios + image * REGIONS + ((index // ROW + 1) * REGIONS - 1) // H, live, 0.0).to(tl.float32)

@@ -66,7 +66,7 @@ def gram_input_grad_kernel(
     grad: tl.tensor, x: tl.tensor, filters: tl.tensor, correction: tl.tensor, gate: Gate,
     out: tl.tensor, partials: tl.tensor, pixels: tl.int32, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`store_gated` of D A + [X, 1] · correction / BOOST."""
+    """out = (D A + [X, 1] · correction / BOOST) ∘ (the ReLU's input > 0), with the sums of `store_gated`."""
     tile, start = program_tile(N, blocks)
     rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
     correction += rows.group * (N + 1) * N

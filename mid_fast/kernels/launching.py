@@ -13,12 +13,15 @@ T = TypeVar("T")
 
 
 class Launch(NamedTuple):
+    """One call of a kernel, not yet made."""
+
     kernel: Any
     grid: tuple[int, ...]
     args: tuple[Any, ...]
     options: dict[str, Any]  # compile-time arguments, and Triton's own
 
     def run(self) -> None:
+        """Queues it on the current stream."""
         self.kernel[self.grid](*self.args, **self.options)
 
     def compile(self) -> Any:
@@ -56,11 +59,13 @@ def dense(value: T) -> T:
 
 
 def new_maps(like: Tensor, shape: Sequence[int], kind: dtype | None = None) -> Tensor:
+    """Uninitialised (N, C, H, W) maps, laid out as NHWC."""
     n, c, h, w = shape
     return like.new_empty((n, h, w, c), dtype=kind).permute(0, 3, 1, 2)
 
 
 def pixel_count(maps: Tensor) -> int:
+    """N · H · W."""
     return maps.numel() // maps.shape[1]
 
 

@@ -38,6 +38,7 @@ def pass_tile(pixels: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> t
 
 
 def tile_count(maps: Tensor, groups: int, height: int = _HEIGHT) -> int:
+    """Of a pass over `maps`, in which no tile straddles two groups."""
     return groups * triton.cdiv(pixel_count(maps) // groups, height)
 
 
@@ -54,7 +55,7 @@ def launch_pass(kernel: Any, over: Tensor, groups: int, *args: Any, height: int 
 def norm_stats_kernel(
     x: tl.tensor, partials: tl.tensor, pixels: tl.int32, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
-    """Each tile's mean and squared deviations."""
+    """Each tile's mean m = Σ x / its pixels, and its Σ (x − m)²."""
     rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
     store_moments(partials, load_tile(x, rows, c, C), rows, c, C)
 
@@ -104,7 +105,7 @@ def gate_grad_kernel(
     grad: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tensor, pixels: tl.int32,
     C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`store_gated`, where no product's epilogue can do it."""
+    """g = grad ∘ (the ReLU's input > 0), with Σ g and Σ g ∘ (raw − mean), where no product's epilogue can do it."""
     rows, start, c = pass_tile(pixels, HEIGHT, WIDTH)
     store_gated(out, partials, load_tile(grad, rows, c, C), gate, rows.group, rows, start, C)
 
@@ -121,7 +122,7 @@ def norm_input_grad_kernel(
     grad: tl.tensor, x: Normed, d_affine: tl.tensor, out: tl.tensor, pixels: tl.int32,
     C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`load_raw_grad`."""
+    """out = scale · (grad − (dβ + dγ · x̂) / pixels), where x̂ = (raw − mean) / σ."""
     rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
     store_tile(out, load_raw_grad(load_tile(grad, rows, c, C), x, d_affine, pixels, rows, c, C), rows, c, C)
 

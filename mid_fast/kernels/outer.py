@@ -48,6 +48,7 @@ def add_column_sums(sums: tl.tensor, transposed: tl.tensor, PRECISION: tl.conste
 
 @triton.jit
 def store_column_sums(out: tl.tensor, part: tl.tensor, sums: tl.tensor, m: tl.tensor, M: tl.constexpr) -> None:
+    """Stores what `add_column_sums` gathered."""
     store_part(out, part, tl.sum(sums, 1, keep_dims=True) / 16, m, tl.zeros((1, 1), tl.int32), M, 1)
 
 
@@ -169,9 +170,11 @@ class Shares(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, int, int]:
+        """The launch's."""
         return self.tiles, self.parts, self.groups
 
     def new_parts(self, like: Tensor, *shape: int) -> Tensor:
+        """Room for each part's partial sum of that shape."""
         return like.new_empty((self.groups, self.parts, *shape), dtype=torch.float32)
 
 

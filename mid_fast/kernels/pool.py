@@ -17,7 +17,10 @@ def norm_pool_kernel(
     x: Normed, result: Pooled, pixels: tl.int32, H: tl.constexpr, W: tl.constexpr, OH: tl.constexpr, OW: tl.constexpr,
     C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The norm is monotonic, so a window's winner is its first largest sign(scale) · x, and it alone is normalised."""
+    """out = the largest relu(norm(x)) of each window.
+
+    The norm is monotonic, so a window's winner is its first largest sign(scale) · x, and it alone is normalised.
+    """
     rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
     top, left = rows.index // OW % OH * 2 - 1, rows.index % OW * 2 - 1
     corner = x.raw + ((rows.index // (OH * OW) * H + top) * W + left) * C + c
@@ -43,7 +46,7 @@ def norm_pool_grad_kernel(
     H: tl.constexpr, W: tl.constexpr, OH: tl.constexpr, OW: tl.constexpr,
     C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`load_raw_grad` of g = Σ grad, over the windows that the pixel won."""
+    """out = scale · (g − (dβ + dγ · x̂) / pixels), where g = Σ grad over the windows that the pixel won."""
     rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
     y, across = (rows.index // W % H).to(tl.int32), (rows.index % W).to(tl.int32)
     corner = ((rows.index // (H * W) * OH + y // 2) * OW + across // 2) * C + c

@@ -27,12 +27,15 @@ class ConvShape(NamedTuple):
     PAD: int
     STACK: int
     POINTWISE: bool  # a plain product of pixels
+    WHOLE_ROWS: bool  # with no padding, a row of the window is one unbroken span of memory, however few the channels
 
     @classmethod
     def of(cls, x: Tensor, outputs: int, window: Window, keep_size: bool = False) -> "ConvShape":
+        """For the input `x` and that many output channels."""
         pointwise = window == Window(1)
         height, width = (1, 1) if pointwise and not keep_size else x.shape[2:]  # so that one binary serves all sizes
-        return cls(height, width, x.shape[1], *window.output_size(height, width), outputs, *window, pointwise)
+        sizes = height, width, x.shape[1], *window.output_size(height, width), outputs
+        return cls(*sizes, *window, pointwise, window.padding == 0 and window.stack == 1)
 
 
 @triton.jit
@@ -110,10 +113,8 @@ def window_product(
     shape: tl.constexpr, blocks: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Σ x[pixel · stride + tap − padding, c] · filters[n, tap, c], over taps and channels."""
-    # With no padding, a row of the window is one unbroken span of memory, however few the channels.
-    WHOLE_ROWS: tl.constexpr = shape.PAD == 0 and shape.STACK == 1
-    ACROSS: tl.constexpr = 1 if WHOLE_ROWS else shape.S
-    SPAN: tl.constexpr = shape.S * shape.CIN if WHOLE_ROWS else shape.CIN
+    ACROSS: tl.constexpr = 1 if shape.WHOLE_ROWS else shape.S
+    SPAN: tl.constexpr = shape.S * shape.CIN if shape.WHOLE_ROWS else shape.CIN
     CHUNKS: tl.constexpr = (SPAN + blocks.K - 1) // blocks.K
     SPANS: tl.constexpr = shape.S * ACROSS * shape.STACK
 
@@ -129,7 +130,7 @@ def window_product(
         down, across = _divmod(tap, ACROSS)
         first = chunk * blocks.K
         real, offset = below(first + k, SPAN), (down * shape.W + across) * shape.CIN + first
-        inside = rows.live if WHOLE_ROWS else _has_tap(taps, down, across)
+        inside = rows.live if shape.WHOLE_ROWS else _has_tap(taps, down, across)
         if shape.STACK > 1:
             offset += part * part_size
         values = tl.load(a + offset, inside & real[None, :], 0.0)

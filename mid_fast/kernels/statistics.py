@@ -77,6 +77,7 @@ def _over_channels(partials: Tensor, groups: int) -> tuple[tuple[int, int], dict
 
 
 def new_partials(maps: Tensor, tiles: int, rows: int = 2) -> Tensor:
+    """Room for that many sums of each tile and channel."""
     return maps.new_empty((tiles, rows, maps.shape[1]), dtype=torch.float32)
 
 
@@ -93,10 +94,13 @@ def finish_stats(partials: Tensor, raw: Tensor, affine: Tensor, groups: int, hei
 
 
 def new_gate_partials(gate: Gate, tiles: int) -> Tensor | None:
+    """Room for the sums that `store_gated` makes, if the gate has a norm."""
     return None if gate.raw is None else new_partials(gate.raw, tiles, 2 if gate.shortcut_raw is None else 3)
 
 
 def finish_gate(grad: Tensor, partials: Tensor | None, gate: Gate) -> Gated:
+    """`grad`, with the affine gradients that the tiles' sums add up to."""
+
     def finish(stats: Tensor | None, row: int) -> Tensor | None:
         if stats is None or partials is None:
             return None

@@ -34,6 +34,7 @@ def tile_rows(tile: tl.tensor, pixels: tl.tensor, HEIGHT: tl.constexpr) -> Rows:
 
 @triton.jit
 def channels(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """A row of channel numbers, from `start`."""
     return start + tl.arange(0, WIDTH)[None, :]
 
 
@@ -49,31 +50,37 @@ def below(index: tl.tensor, END: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rounded_for(out: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """`value` in the dtype that `out` points to."""
     return value.to(out.dtype.element_ty)
 
 
 @triton.jit
 def load_operand(x: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A tile of (pixels, C) maps in their own dtype, with 0 outside them."""
     return tl.load(x + rows.index * C + c, rows.live & below(c, C), 0.0)
 
 
 @triton.jit
 def load_tile(x: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """`load_operand`, in float32."""
     return load_operand(x, rows, c, C).to(tl.float32)
 
 
 @triton.jit
 def store_tile(out: tl.tensor, value: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> None:
+    """Rounds the tile, and stores what lies inside the maps."""
     tl.store(out + rows.index * C + c, rounded_for(out, value), rows.live & below(c, C))
 
 
 @triton.jit
 def stats_row(stats: tl.tensor, group: tl.tensor, ROW: tl.constexpr, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """One row of a group's stats, at the channels `c`."""
     return tl.load(stats + (group * STATS_ROWS + ROW) * C + c, below(c, C), 0.0)
 
 
 @triton.jit
 def normalised(raw: tl.tensor, stats: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """(raw − mean) · scale + shift."""
     # The mean comes off first: x·scale + constant would lose a small spread beside a large mean.
     deviation = raw - stats_row(stats, group, MEAN, c, C)
     return deviation * stats_row(stats, group, SCALE, c, C) + stats_row(stats, group, SHIFT, c, C)
@@ -81,6 +88,7 @@ def normalised(raw: tl.tensor, stats: tl.tensor, group: tl.tensor, c: tl.tensor,
 
 @triton.jit
 def relu(value: tl.tensor) -> tl.tensor:
+    """max(value, 0), which keeps a NaN."""
     return tl.maximum(value, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mid_fast.kernels.bundles import uses_tf32
 
+_MOST_FOR_INT32 = 1 << 30  # elements, which leaves room for offsets that overshoot a map
 _LEAST = 16  # the tensor cores' smallest side
 _ALL_REGISTERS = 255  # left to itself, ptxas spills a few values to stay at a round number
 # The least that a card gives a program. Such cards keep one stage in registers; sm_90 does not, but has 227 KiB.
@@ -38,6 +39,8 @@ class Blocks(NamedTuple):
 
 
 def tilings(*options: Tiling) -> Callable[[Any], Any]:
+    """Gives a launcher the tilings that the tuner is to choose among."""
+
     def attach(launcher: Any) -> Any:
         launcher.tilings = options
         return launcher
@@ -56,7 +59,7 @@ def fit(tiling: Tiling, sides: tuple[int, int, int], *tensors: Tensor, exact: bo
     most = (64, 64, 32) if awkward else tiling[:3]
     m, n, k = (max(min(block, triton.next_power_of_2(side)), _LEAST) for block, side in zip(most, sides, strict=True))
     split = tensors[0].dtype == torch.float32 and (exact or not uses_tf32(torch.float32))
-    index = tl.int64 if max(tensor.numel() for tensor in tensors) >= 1 << 30 else tl.int32
+    index = tl.int64 if max(tensor.numel() for tensor in tensors) >= _MOST_FOR_INT32 else tl.int32
     stages = min(tiling.stages, 1 + _SHARED_BYTES // ((m + n) * k * tensors[0].element_size()))
     return {
         "blocks": Blocks(m, n, k, "tf32x3" if split else "tf32", index, stages),

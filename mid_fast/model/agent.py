@@ -37,6 +37,8 @@ def _critic_input(summary: Tensor, action: Tensor) -> Tensor:
 
 
 class Agent(nn.Module):
+    """Chooses each region's mixing ratio from a pair's maps, and learns from the reward that the mix earns."""
+
     def __init__(self, map_channels: int, config: MixupSettings) -> None:
         super().__init__()
         self.config = config

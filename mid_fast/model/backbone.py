@@ -14,11 +14,14 @@ EARLY_STAGES = 3  # the stem, layer1 and layer2, whose output is the agent's sta
 
 
 class Stem(nn.Module):
+    """The 7×7 convolution and the max pool."""
+
     def __init__(self, unit: ConvNorm) -> None:
         super().__init__()
         self.unit, self.own_norms = unit, unit.own_norms
 
     def forward(self, images: Tensor, modalities: slice, backend: Backend[Maps]) -> Maps:
+        """The first maps, at a quarter of the images' size."""
         return backend.stem(self.unit, images, modalities)
 
 
@@ -38,6 +41,7 @@ class Block(nn.Module):
             closing.closes_bottleneck = bottleneck
 
     def forward(self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
+        """relu(units(x) + shortcut(x))."""
         y = x
         *inner, last = cast("Iterable[ConvNorm]", self.units)
         for unit in inner:
@@ -46,6 +50,8 @@ class Block(nn.Module):
 
 
 class Backbone(nn.Module):
+    """A built-in ResNet, cut in two where the agent reads its state."""
+
     def __init__(self, config: NetworkSettings) -> None:
         super().__init__()
 
@@ -71,4 +77,5 @@ class Backbone(nn.Module):
         return backend.through(list(self.blocks)[: self.early_blocks], images, modalities)
 
     def late(self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
+        """From the agent's state to the last maps."""
         return backend.through(list(self.blocks)[self.early_blocks :], x, modalities)

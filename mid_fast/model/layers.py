@@ -109,12 +109,15 @@ class SharedConv2d(nn.Module):
 
     @torch.no_grad()
     def load_filter(self, weight: Tensor) -> None:
+        """Takes `weight`, (Cout, Cin, S, S)."""
         self.weight.copy_(weight.permute(0, 2, 3, 1))
 
     def filters(self, modalities: slice) -> Tensor:
+        """(1, Cout, S, S, Cin), whatever the modalities."""
         return self.weight[None]
 
     def forward(self, x: Tensor, modalities: slice) -> Tensor:
+        """Convolves all of the batch alike."""
         if self.training and not library_only() and winograd.suits(self.weight, self.stride, x.dtype):
             return winograd.convolve(x, self.weight)
         x, stride = safe_for_onednn(x, self.weight.shape[1], self.stride, self.padding)

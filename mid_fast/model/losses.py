@@ -14,6 +14,8 @@ _MODALITY_PAIRS = (0, 1), (0, 2), (1, 2)  # those of λ1, λ2 and λ3
 
 
 class NetworkLoss(nn.Module):
+    """Eq. 8, with the masks of its triplets made once."""
+
     lambdas: Tensor
     positive: Tensor
     negative: Tensor

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mid_fast.kernels.bundles import EPS
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.backends.eager import Eager
-from mid_fast.model.layers import random_weights
+from mid_fast.model.layers import NORM_MOMENTUM, random_weights
 from mid_fast.model.timm_backbone import TimmBackbone
 from mid_fast.settings.config import Config
 from mid_fast.settings.groups import NetworkSettings
@@ -28,7 +29,7 @@ class PartHead(nn.Module):
         self.stripes, self.p = config.stripes, config.gem_p
         parts = config.stripes + 1
         self.projection = nn.Parameter(random_weights(parts, channels, config.embedding, std=(2 / channels) ** 0.5))
-        self.norm = nn.BatchNorm1d(parts * config.embedding)
+        self.norm = nn.BatchNorm1d(parts * config.embedding, EPS, NORM_MOMENTUM)
 
     def forward(self, maps: Maps, backend: Backend[Maps]) -> Tensor:
         """(N, C, H, W) → (N, parts, embedding), in float32."""
@@ -37,6 +38,8 @@ class PartHead(nn.Module):
 
 
 class Network(nn.Module):
+    """What is trained by Eq. 8, for that many `classes` of training identity."""
+
     def __init__(self, config: Config, classes: int) -> None:
         super().__init__()
         self.backbone = TimmBackbone(config) if config.timm_name else Backbone(config)
@@ -44,9 +47,11 @@ class Network(nn.Module):
         self.classifiers = nn.Parameter(random_weights(config.stripes + 1, config.embedding, classes, std=0.001))
 
     def features(self, early_maps: Maps, modalities: slice, backend: Backend[Maps]) -> Tensor:
+        """(N, parts, embedding), from the output of `backbone.early`."""
         return self.head(self.backbone.late(early_maps, modalities, backend), backend)
 
     def logits(self, features: Tensor) -> Tensor:
+        """(N, parts, classes): each part has a classifier of its own."""
         return torch.einsum("npd,pdc->npc", features, self.classifiers)
 
     def forward(self, images: Tensor, modalities: slice) -> Tensor:

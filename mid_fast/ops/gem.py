@@ -15,6 +15,14 @@ def gem_pool(x: Tensor, stripes: int, p: float = 3.0) -> Tensor:
     """(N, C, H, W) → (N, stripes + 1, C) in float32 or wider; the last part is the whole map.
 
     Stripe s covers rows ⌊sH / stripes⌋ to ⌈(s + 1)H / stripes⌉, as in adaptive pooling.
+
+    Args:
+        x: maps that are not negative, as a ReLU's are. Lower values count as 1e-6.
+        stripes: the number of horizontal parts, which may be 0.
+        p: the exponent; 1 is the mean, and a large one nears the maximum.
+
+    Example:
+        descriptors = gem_pool(maps, stripes=6).flatten(1)
     """
     check("gem_pool", "x", x, 4, FLOATS, x)
     if stripes < 0 or p < 1:
@@ -33,12 +41,14 @@ def part_weights(x: Tensor, stripes: int) -> Tensor:
 
 @kernel_op("gem")
 def gem_forward(x: Tensor, stripes: int, p: float, floor: float) -> Tensor:
+    """`gem_pool`, without the checks."""
     rows = x.permute(0, 2, 3, 1).to(wide(x.dtype)).clamp(min=floor).pow(p).sum(2)
     return (part_weights(x, stripes) @ rows).pow(1 / p).contiguous()
 
 
 @kernel_op("gem")
 def gem_grad(x: Tensor, out: Tensor, grad: Tensor, p: float, floor: float) -> Tensor:
+    """The gradient of `x`, from that of `out`."""
     rows = part_weights(x, out.shape[1] - 1).T @ (grad * out.pow(1 - p))
     values = x.permute(0, 2, 3, 1).to(out.dtype)
     d_x = torch.where(values >= floor, values.pow(p - 1) * rows[:, :, None], 0)

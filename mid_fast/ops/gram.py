@@ -40,6 +40,7 @@ from mid_fast.ops.norm import gated, new_stats, norm_act, normalised
 
 
 def group_pixels(x: Lowered) -> int:
+    """The number of pixels in each group."""
     return x.x.numel() // x.floor.numel()
 
 

@@ -18,6 +18,11 @@ def augment(pixels: Tensor, rows: Tensor, geometry: Tensor, colour: Tensor, norm
             box's top, bottom, left and right. The box is set to 0 after normalising.
         colour: (n, 3, 4) float32: an affine map of RGB in [0, 1], whose result is clipped to that range.
         norm: (2, 3) float32: each channel's mean and standard deviation.
+        dtype: of the result.
+
+    Example:
+        flipped = torch.tensor([[0, 0, 1, 0, 0, 0, 0]], dtype=torch.int32)
+        images = augment(pixels, torch.tensor([5]), flipped, torch.eye(3, 4)[None], norm, torch.float32)
     """
     check("augment", "pixels", pixels, 4, (torch.uint8,), pixels)
     check("augment", "rows", rows, 1, (torch.int64,), pixels)
@@ -38,6 +43,9 @@ def regional_mix(pairs: Tensor, ratios: Tensor) -> Tensor:
     """Eq. 1. `pairs` is (2b, C, H, W), visible then infrared; `ratios`, (b, G), is the visible share of each region.
 
     Region g covers rows ⌊gH / G⌋ to ⌊(g + 1)H / G⌋.
+
+    Example:
+        mixed = regional_mix(torch.cat([visible, infrared]), torch.rand(len(visible), 6))
     """
     check("regional_mix", "pairs", pairs, 4, FLOATS, pairs)
     check("regional_mix", "ratios", ratios, 2, FLOATS, pairs)
@@ -50,6 +58,7 @@ def regional_mix(pairs: Tensor, ratios: Tensor) -> Tensor:
 def augment_images(
     pixels: Tensor, rows: Tensor, geometry: Tensor, colour: Tensor, norm: Tensor, dtype: torch.dtype
 ) -> Tensor:
+    """`augment`, without the checks."""
     _, height, width, _ = pixels.shape
     down, across, flip, top, bottom, left, right = geometry.T[..., None, None]
     y, x = torch.arange(height, device=rows.device)[:, None], torch.arange(width, device=rows.device)
@@ -66,6 +75,7 @@ def augment_images(
 
 @kernel_op("images")
 def mix_regions(pairs: Tensor, ratios: Tensor) -> Tensor:
+    """`regional_mix`, without the checks."""
     height, dtype = pairs.shape[2], wide(pairs.dtype)
     region = (torch.arange(1, height + 1, device=pairs.device) * ratios.shape[1] - 1) // height
     visible, infrared = pairs.to(dtype).chunk(2)

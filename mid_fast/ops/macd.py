@@ -27,6 +27,9 @@ def macd_conv2d(x: Tensor, bases: Tensor, coeff: Tensor, stride: int = 1, paddin
 
     Returns:
         (M·n, Cout, H', W'), channels-last, in the dtype of `x` or of autocast.
+
+    Example:
+        y = macd_conv2d(torch.cat([visible, infrared]), torch.randn(2, 9, 3, 3), torch.randn(9, 3, 64), padding=1)
     """
     if x.dtype in FLOATS[:3] and x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))

@@ -38,6 +38,7 @@ def _bits(x: Tensor) -> Tensor:
 
 
 def mask_of(out: Tensor) -> Tensor:
+    """A bit for each positive value."""
     positive = F.pad((as_rows(out, 1)[0] > 0).to(torch.uint8), (0, -out.shape[1] % 8)).unflatten(1, (-1, 8))
     return (positive << _bits(out)).sum(2, dtype=torch.uint8)
 
@@ -109,6 +110,10 @@ def batch_norm_act(x: Tensor, affine: Tensor, residual: Tensor | None = None) ->
 
     Returns:
         The output, and (M, 2, C) means and unbiased variances for the caller's running averages.
+
+    Example:
+        affine = torch.stack([torch.ones(2, 64), torch.zeros(2, 64)], 1)
+        y, statistics = batch_norm_act(torch.cat([visible_maps, infrared_maps]), affine)
     """
     check("batch_norm_act", "x", x, 4, FLOATS, x)
     check("batch_norm_act", "affine", affine, 3, (wide(x.dtype),), x)

@@ -37,6 +37,8 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Answer:
+    """One query, and its ranking of each modality."""
+
     name: str
     modality: str
     source: Entry | None  # of the query's pictures
@@ -44,6 +46,7 @@ class Answer:
 
 
 def answer(gallery: Gallery, query: Query, matches: list[Match], bar: Bar) -> Answer:
+    """Judges a query's matches against the `bar`."""
     groups = groupby(matches, lambda match: match.modality)
     rankings = [_ranking(gallery, query.modality, modality, list(group), bar) for modality, group in groups]
     return Answer(query.entry.id if query.entry else "", query.modality, query.entry, rankings)
@@ -73,6 +76,7 @@ def _ranking(gallery: Gallery, query: str, modality: str, nearest: list[Match], 
 
 
 def printable(text: str) -> str:
+    """Escaped if it has a character that could move a terminal's cursor."""
     return text if text.isprintable() else ascii(text)
 
 
@@ -99,6 +103,7 @@ def when(entry: Entry) -> str:
 
 
 def remarks(match: Match, passed: bool | None) -> list[str]:
+    """What must be said beside a match."""
     return ["below the threshold"] * (passed is False) + [f"file {match.file_state}"] * bool(match.file_state)
 
 
@@ -111,11 +116,13 @@ def strip(entry: Entry | None) -> list[np.ndarray]:
 
 
 def entry_json(entry: Entry) -> dict[str, Any]:
+    """An entry, as `--json` prints it."""
     times = {name: t.isoformat() if isinstance(t := getattr(entry, name), datetime) else t for name in ("start", "end")}
     return {"id": entry.id, "path": entry.path, "modality": entry.modality, "camera": entry.camera, **times}
 
 
 def answer_json(answer: Answer) -> dict[str, Any]:
+    """One of the `results` of `--json`."""
     matches: list[dict[str, Any]] = []
     below: list[dict[str, Any]] = []
     for ranking in answer.rankings:
@@ -133,6 +140,7 @@ def answer_json(answer: Answer) -> dict[str, Any]:
 
 
 def answer_text(answer: Answer) -> str:
+    """An answer, as the terminal shows it."""
     lines = [f"{printable(answer.name)} ({answer.modality})"]
     for ranking in answer.rankings:
         lines.append(f"  Among the {ranking.modality} entries. {ranking.note}".rstrip())

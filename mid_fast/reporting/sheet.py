@@ -31,6 +31,7 @@ class Card(NamedTuple):
 
 
 def picture_uri(pixels: np.ndarray) -> str:
+    """The picture as a JPEG that a page can hold."""
     Image.fromarray(pixels).save(content := io.BytesIO(), "JPEG", quality=90)
     return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
@@ -65,6 +66,7 @@ Section = tuple[Card, list[tuple[Ranking, list[Card]]]]
 
 
 def write_sheets(paths: list[Path], answers: list[Answer]) -> None:
+    """Writes the answers to each path, as a page or a picture by its suffix."""
     sections: list[Section] = [
         (
             Card(

@@ -19,6 +19,7 @@ PRIVATE = 0o600  # for files that show people, or let them be found again
 
 
 def read_text(path: Path) -> str:
+    """UTF-8, with or without a byte-order mark."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -97,11 +98,13 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str, private: bool = False) -> None:
+    """As UTF-8, by `replacing`."""
     with replacing(path, private) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: object) -> None:
+    """By `replacing`."""
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 

@@ -79,6 +79,7 @@ def training_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def describe(device: torch.device) -> str:
+    """The card's name, or the CPU's number of threads."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
 
 

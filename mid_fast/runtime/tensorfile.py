@@ -17,6 +17,7 @@ _KEY = "mid_fast"
 
 
 def save(path: Path, kind: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    """Writes the current version of that kind of file, whole or not at all."""
     metadata = {_KEY: json.dumps({"kind": kind, "format_version": FORMAT_VERSIONS[kind], **header})}
     with replacing(path) as scratch:
         try:
@@ -26,6 +27,7 @@ def save(path: Path, kind: str, tensors: dict[str, Tensor], header: dict[str, An
 
 
 def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the header. Another kind of file, or a newer version, is refused."""
     if not path.is_file():
         raise UserError(f"there is no {kind} at {path}")
     try:

@@ -35,6 +35,7 @@ class TooLittleData(Exception):
 
 
 def pair_name(query: str, gallery: str) -> str:
+    """The key of a pair of modalities in a calibration."""
     return f"{query}_to_{gallery}"
 
 

@@ -11,6 +11,7 @@ from mid_fast.runtime.files import replacing
 
 
 def save_features(path: Path, paths: list[str], features: np.ndarray) -> None:
+    """Writes a feature file, private to the user."""
     with replacing(path, private=True) as scratch, scratch.open("wb") as file:
         np.savez(file, paths=np.array(paths), features=features)
 

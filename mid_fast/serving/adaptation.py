@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from mid_fast.data.appearance import check_stated, colourfulness, modality_of
 from mid_fast.data.images import decode_each, digest, resized
-from mid_fast.data.listing import images_below, is_sheet, report_passed_over
+from mid_fast.data.listing import image_files, is_sheet, report_passed_over
 from mid_fast.data.provenance import packed, unpacked
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.decomposition import OwnNorms
@@ -43,7 +43,7 @@ Crop = tuple[str, np.ndarray, int]  # its modality, pixels and digest
 
 def _from_folder(source: Path, stated: str | None, size: tuple[int, int]) -> Iterator[Crop]:
     others: list[str] = []
-    files = [f"{source}/{name}" for name in images_below(source, "", others)] if source.is_dir() else [str(source)]
+    files = image_files(source, others)
     report_passed_over(source, others)
     files, seen = [file for file in files if not is_sheet(file)], []
     for file, decoded in zip(

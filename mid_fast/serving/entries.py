@@ -40,6 +40,7 @@ class Entry:
 
     @property
     def is_track(self) -> bool:
+        """Whether it stands for several frames of one person."""
         return self.kind in ("folder", "footage")
 
     @cached_property
@@ -97,6 +98,7 @@ def stamp_of(path: str) -> list[int]:
 
 
 def content_key(*parts: object) -> int:
+    """64 bits of a hash of `parts`."""
     return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:8])
 
 

@@ -93,6 +93,7 @@ class Gallery:
         return sum(self.count(modality) for modality in MODALITIES)
 
     def count(self, modality: str) -> int:
+        """The number of entries of that modality."""
         with self._index.reading():
             return self._index.counts(modality)[0]
 
@@ -121,6 +122,10 @@ class Gallery:
             camera: a name to show with the matches.
             start: when the footage began, or the images were taken.
             modality: `visible` or `infrared`, or `auto` to tell each entry's from its pixels.
+
+        Example:
+            gallery.add("crops/monday", camera="lobby")
+            gallery.add("gate.mp4", boxes="gate.txt", start=datetime(2027, 1, 2, 9, 30))
         """
         labels, paths = Labels(_stated(modality), camera, start), [Path(s).expanduser().resolve() for s in sources]
         if not isinstance(start, datetime | None):
@@ -143,7 +148,16 @@ class Gallery:
         return self._store(Change(new, stale, sum(change.embedded for change in changes))) if changes else 0
 
     def add_embeddings(self, embeddings: np.ndarray | torch.Tensor, ids: Sequence[str], modality: str) -> None:
-        """Adds an entry for each row of (n, D) `embeddings` from this encoder, in place of any with the same id."""
+        """Adds an entry for each row of (n, D) `embeddings` from this encoder, in place of any with the same id.
+
+        Args:
+            embeddings: they are scaled to unit length.
+            ids: a different name for each row.
+            modality: `visible` or `infrared`.
+
+        Example:
+            gallery.add_embeddings(encoder.encode(crops, "visible"), ["a", "b"], "visible")
+        """
         vectors, ids = self._unit_rows(embeddings).numpy(), [str(id) for id in ids]
         modality_index(modality)
         if len(ids) != len(vectors) or len(set(ids)) < len(ids):
@@ -153,7 +167,11 @@ class Gallery:
         self._store(Change(list(map(Embedded, entries, vectors)), [], 0), restamp=False)
 
     def forget(self, *ids: PathLike) -> int:
-        """Erases those entries, or all that came from those files or folders, leaving no byte. Returns how many."""
+        """Erases those entries, or all that came from those files or folders, leaving no byte. Returns how many.
+
+        Example:
+            gallery.forget("gate.mp4#7", "crops/monday")
+        """
         return self._index.forget([os.fspath(id) for id in ids])
 
     def _merge(self, path: Path) -> None:
@@ -202,7 +220,11 @@ class Gallery:
         return [Query(entry.modality, vector, entry) for entry, vector in embedded]
 
     def query_track(self, id: str) -> Query:
-        """One of the gallery's own entries. Any ending of its id will do, if no other shares it."""
+        """One of the gallery's own entries. Any ending of its id will do, if no other shares it.
+
+        Example:
+            matches = gallery.search(gallery.query_track("night.mp4#7"))
+        """
         with self._index.reading():
             found = self._index.named(id)
             if len(found) != 1:
@@ -226,6 +248,15 @@ class Gallery:
 
         Cosines within a modality are always higher, so each is ranked by itself. With `false_alarms`, the share of
         searches for someone absent that may give a match, each says whether it is `above_threshold`.
+
+        Args:
+            images: paths, PIL images or arrays, which are pooled into one query.
+            modality: theirs; `auto` tells it from the pixels.
+            top: the number of matches of each modality.
+            false_alarms: a share between 0 and 1, such as 0.1.
+
+        Example:
+            leads = [match for match in gallery.search("night.png", false_alarms=0.1) if match.above_threshold]
         """
         if isinstance(images, str | os.PathLike):
             (query,) = self.queries([images], modality)
@@ -241,12 +272,25 @@ class Gallery:
         return matches
 
     def search_embeddings(self, queries: np.ndarray | torch.Tensor, modality: str, top: int = 10) -> list[list[Match]]:
-        """`search` for each row of (n, D) embeddings of `modality`."""
+        """`search` for each row of (n, D) embeddings of `modality`.
+
+        Example:
+            for matches in gallery.search_embeddings(encoder.encode(crops, "infrared"), "infrared", top=5):
+                print(matches[0].id, matches[0].score)
+        """
         modality_index(modality)
         return self.search_queries([Query(modality, row) for row in self._unit_rows(queries).numpy()], Search(top))
 
     def threshold(self, query: str, gallery: str, false_alarms: float) -> calibration.Threshold:
-        """For queries of one modality among this gallery's entries of another. Raises `TooLittleData`."""
+        """For queries of one modality among this gallery's entries of another. Raises `TooLittleData`.
+
+        Args:
+            query, gallery: each is `visible` or `infrared`.
+            false_alarms: the share of searches for someone absent that may give a match.
+
+        Example:
+            print(gallery.threshold("infrared", "visible", 0.1).keeps)
+        """
         if not 0 < false_alarms < 1:
             raise UserError(f"false alarms is a share between 0 and 1, such as 0.1, not {false_alarms}")
         with self._index.reading():

@@ -209,15 +209,19 @@ class IndexFile:
         return {slot: entry for part in found for slot, entry in part.items()}
 
     def everything(self) -> Stored:
+        """Every entry. Call this and the other look-ups inside `reading`."""
         return self._select("1")
 
     def at(self, slots: Iterable[int]) -> Stored:
+        """The entries in those slots."""
         return self._among("slot", list(slots))
 
     def with_ids(self, ids: Iterable[str]) -> Stored:
+        """The entries with those ids."""
         return self._among("id", [os.fsencode(id) for id in ids])
 
     def with_contents(self, contents: Iterable[int]) -> Stored:
+        """The entries with those `Entry.content` keys."""
         return self._among("content", [content.to_bytes(8) for content in contents if content])
 
     def below(self, path: str) -> Stored:
@@ -326,4 +330,5 @@ class IndexFile:
         return len(slots)
 
     def close(self) -> None:
+        """Lets go of the file."""
         self._database.close()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mid_fast.data.images import DECODING_VERSION
-from mid_fast.data.listing import entries, images_below, is_sheet, report_passed_over
+from mid_fast.data.listing import entries, image_files, images_below, is_sheet, report_passed_over
 from mid_fast.runtime.errors import UserError
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.entries import Entry, stamp_of
@@ -15,6 +15,8 @@ from mid_fast.serving.sources import Embedded, Labels, embed_folders, embed_foot
 
 
 class Change(NamedTuple):
+    """What one transaction is to do."""
+
     new: list[Embedded]  # each replaces any entry of its id
     stale: list[str]  # the ids of others to erase
     embedded: int  # how many of the new went through the network
@@ -33,6 +35,7 @@ def _relabelled(entry: Entry, labels: Labels) -> Entry:
 
 
 def scan_footage(index: IndexFile, encoder: Encoder, source: Path, boxes: Path, labels: Labels) -> Change:
+    """A video's or a folder's tracks replace all that it gave before."""
     new = embed_footage(encoder, source, boxes, labels)
     with index.reading():
         stale = [entry.id for entry in index.below(str(source)).values() if entry.path == str(source)]
@@ -42,7 +45,7 @@ def scan_footage(index: IndexFile, encoder: Encoder, source: Path, boxes: Path, 
 def scan_images(index: IndexFile, encoder: Encoder, source: Path, labels: Labels) -> Change:
     """`source` is one image, or a folder."""
     others: list[str] = []
-    files = [f"{source}/{name}" for name in images_below(source, "", others)] if source.is_dir() else [str(source)]
+    files = image_files(source, others)
     stamps = {file: stamp_of(file) for file in files}
 
     def embed(paths: list[str]) -> list[Embedded]:

@@ -39,6 +39,8 @@ class Labels(NamedTuple):
 
 
 class Embedded(NamedTuple):
+    """An entry with its embedding."""
+
     entry: Entry
     vector: np.ndarray
 
@@ -58,6 +60,7 @@ class Pools:
         self._pools: dict[Hashable, dict[str, _Pool]] = defaultdict(dict)
 
     def add(self, key: Hashable, member: object, pixels: np.ndarray, colour: float) -> None:
+        """Takes one crop for `key`. `member` is whatever is to be remembered of it."""
         modality = self._stated or modality_of(colour)
         pool = self._pools[key].setdefault(modality, _Pool())
         pool.members.append(member)

@@ -4,6 +4,7 @@ from mid_fast.settings.config import Config
 
 
 def departures(config: Config) -> list[str]:
+    """Each in a few words; none for `as_printed`."""
     agent, decomposed = config.mixup == "agent", config.n_d > 0
     augmented = (config.channel_exchange, config.grey, config.erase, config.brightness, config.contrast, config.invert)
     found = {

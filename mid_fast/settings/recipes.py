@@ -23,10 +23,12 @@ _ADDED_SINCE_RELEASE = {"optimiser"}  # a stored config.yaml may lack these, who
 
 
 def recipe_names() -> list[str]:
+    """Of the whole recipes that come with the package."""
     return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
 
 
 def override_names() -> list[str]:
+    """Of the overrides that come with the package."""
     return sorted(path.stem for path in _OVERRIDES.glob("*.yaml"))
 
 
@@ -85,6 +87,7 @@ def saved_config(path: Path) -> Config | None:
 
 
 def to_yaml(config: Config) -> str:
+    """Every setting, as a run's config.yaml has them."""
     return yaml.safe_dump(asdict(config), sort_keys=False, default_flow_style=None, allow_unicode=True)
 
 

@@ -44,6 +44,7 @@ def save_checkpoint(run: Path, tensors: dict[str, Tensor], progress: Progress) -
 
 
 def load_checkpoint(run: Path) -> tuple[dict[str, Tensor], Progress]:
+    """The run's checkpoint, of any version so far."""
     tensors, header = tensorfile.load(run / CHECKPOINT_FILE, "checkpoint")
     if header["format_version"] < 3:
         header["progress"]["processes"] = header["progress"].pop("ranks")
@@ -59,6 +60,7 @@ def data_fingerprint(store: ImageStore, train: list[Sample]) -> dict[str, list[i
 
 
 def refuse_other_run(run: Path, saved: Progress, now: Progress) -> None:
+    """Raises, naming the difference, unless `now` would continue the very run that was `saved`."""
     refuse_other_settings(run, config_from_json(saved.config), config_from_json(now.config))
     if saved.processes != now.processes:
         raise UserError(

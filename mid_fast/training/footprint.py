@@ -47,6 +47,7 @@ def advice(config: Config) -> str:
 
 
 def refuse_too_large(config: Config, device: torch.device) -> None:
+    """Raises if even `least_bytes` is more than the device has."""
     needed, total = least_bytes(config, device), hardware.total_memory(device)
     if needed > total:
         raise UserError(

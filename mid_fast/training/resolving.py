@@ -17,6 +17,8 @@ _MANY_PEOPLE, _MANY_IMAGES = 200, 12_000
 
 
 class Resolved(NamedTuple):
+    """A run's settings, and where they came from."""
+
     name: str  # of the recipe, which a new run's folder takes
     config: Config
     origin: str  # where the settings came from, for the user

@@ -27,4 +27,5 @@ def default_route(config: NetworkSettings, tuner: Tuner, device: torch.device) -
 
 
 def library_route() -> Route:
+    """cuDNN and torch alone."""
     return Route(Eager, Tuner("library"))

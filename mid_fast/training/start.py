@@ -26,15 +26,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunData:
+    """A run's images, decoded, and how it is scored."""
+
     dataset: Dataset
     train: list[Sample]
     protocol: Protocol | None  # what the run is scored on
     store: ImageStore
 
     def digests(self, samples: list[Sample]) -> np.ndarray:
+        """Each one's `images.digest`."""
         return self.store.digests[self.store.rows(sample.path for sample in samples)]
 
     def pixels(self, paths: list[str]) -> Iterator[np.ndarray]:
+        """Those images at the run's size, read a few at a time."""
         rows = self.store.rows(paths)
         for start in range(0, len(rows), 64):
             yield from self.store.read(rows[start : start + 64])
@@ -74,5 +78,6 @@ def initialise(objective: Objective) -> list[Record]:
 
 
 def new_objective(config: Config, train: list[Sample]) -> Objective:
+    """With the random weights of `config.seed`."""
     torch.manual_seed(config.seed)
     return Objective(config, len({sample.identity for sample in train}))

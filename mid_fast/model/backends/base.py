@@ -57,10 +57,13 @@ class Backend(ABC, Generic[Maps]):
 
     # The rest of a step, here so that a baseline can put stock PyTorch in its place.
     def augment(self, *args: Any) -> Tensor:
+        """`ops.augment`."""
         return ops.augment(*args)
 
     def mix(self, pairs: Tensor, ratios: Tensor) -> Tensor:
+        """`ops.regional_mix`."""
         return ops.regional_mix(pairs, ratios)
 
     def reward(self, *args: Any, **rules: Any) -> Tensor:
+        """`ops.mixup_reward`."""
         return ops.mixup_reward(*args, **rules)

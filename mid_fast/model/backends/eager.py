@@ -31,6 +31,7 @@ class Eager(Backend[Tensor]):
         return super().through(blocks[len(own) :], x, modalities)
 
     def convolved(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
+        """The unit's convolution alone."""
         return unit.conv(x, modalities)
 
     def normalised(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:

@@ -20,6 +20,8 @@ class Undecidable(Exception):
 
 
 class Comparison(NamedTuple):
+    """One output of a kernel, its right value, and how far each element may be from that."""
+
     name: str
     actual: Tensor
     expected: Tensor
@@ -38,6 +40,7 @@ def close(name: str, actual: Tensor, expected: Tensor, terms: Tensor | float, pr
 
 
 def widened(value: Any) -> Any:
+    """With each floating tensor in it as float64."""
     return tree_map_only(Tensor, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, value)
 
 

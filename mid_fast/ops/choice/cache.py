@@ -34,6 +34,7 @@ def _read(file: Path) -> dict[str, Choice]:
 
 
 def recall(mode: str, device: torch.device, key: str) -> Choice | None:
+    """What was chosen for `key` on such a card, if anything was."""
     return _read(_file(mode, device)).get(key)
 
 

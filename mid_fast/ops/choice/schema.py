@@ -44,12 +44,14 @@ class Schema:
         self.text = f"({', '.join(arguments)}) -> ({', '.join(results)})"
 
     def flatten(self, args: Sequence[Any]) -> list[Any]:
+        """The arguments as the dispatcher takes them."""
         flat: list[Any] = []
         for parameter, arg in zip(self._parameters, args, strict=True):
             flat += [arg] if parameter.bundle is None else [None] * len(parameter.types) if arg is None else list(arg)
         return flat
 
     def bundle_arguments(self, flat: Sequence[Any]) -> tuple[Any, ...]:
+        """The inverse of `flatten`."""
         args, rest = [], list(flat)
         for parameter in self._parameters:
             values, rest = rest[: len(parameter.types)], rest[len(parameter.types) :]
@@ -58,4 +60,5 @@ class Schema:
         return tuple(args)
 
     def bundle_result(self, result: Any) -> Any:
+        """The dispatcher's result as the plain version returns it."""
         return result if self._result is None or self._result.bundle is None else self._result.bundle(*result)

@@ -31,6 +31,7 @@ class Node:
 
     @property
     def values(self) -> Tensor:
+        """The maps, computed now if nothing has needed them yet."""
         if self._values is None:
             self._values = self._compute()
         return self._values
@@ -39,6 +40,7 @@ class Node:
         return norm_act(self.source, None).out
 
     def convolve(self, layer: Layer) -> Normed:
+        """The layer's output before its norm."""
         return conv_forward(self.values, layer.filters, layer.affine, layer.window)
 
     def convolve_backward(self, layer: Layer, d_y: Tensor) -> Tensor:
@@ -53,6 +55,7 @@ class Node:
         return bypass
 
     def take_gradient(self) -> Gated:
+        """Hands the `gradient` over, and lets go of it."""
         gradient, self.gradient = self.gradient, None
         assert gradient is not None
         return gradient

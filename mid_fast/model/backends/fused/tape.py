@@ -24,9 +24,11 @@ class Tape:
         self._gradients: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
     def record(self, step: Callable[[], None]) -> None:
+        """Adds a backward step, which will run before all those recorded so far."""
         self._steps.append(step)
 
     def add_gradient(self, weight: Tensor, rows: slice, gradient: Tensor) -> None:
+        """Notes a gradient of those rows of `weight`."""
         for row, part in zip(range(len(weight))[rows], gradient, strict=True):
             self._gradients[id(weight), row].append(part)
 

@@ -34,23 +34,28 @@ class Layer(NamedTuple):
 
     @property
     def filters(self) -> Tensor:
+        """Those of the batch's modalities, as the product reads them."""
         return self.weights.operand[self.filter_rows]
 
     @property
     def affine(self) -> Tensor:
+        """γ and β of the batch's modalities."""
         return self.weights.affine.detach()[self.norm_rows]
 
     @property
     def window(self) -> Window:
+        """How the filters slide."""
         return self.weights.window
 
     def add_gradients(self, d_filters: Tensor, d_affine: Tensor | None) -> None:
+        """Leaves both on the tape."""
         assert d_affine is not None
         self.tape.add_gradient(self.weights.filters, self.filter_rows, d_filters)
         self.tape.add_gradient(self.weights.affine, self.norm_rows, d_affine)
 
 
 def window_of(unit: ConvNorm) -> Window:
+    """How the unit's filters slide."""
     return Window(unit.size, unit.conv.stride, unit.conv.padding)
 
 
@@ -85,11 +90,13 @@ class RunningStatistics:
         self._batch: list[Tensor] = []
 
     def note(self, unit: ConvNorm, modalities: slice, stats: Tensor | None) -> None:
+        """Keeps a batch's mean and variance, unless they are to leave the averages alone."""
         if (running := unit.running_statistics(modalities)) is not None and stats is not None:
             self._running += running
             self._batch += stats[:, :2]
 
     def update(self) -> None:
+        """Moves the running averages towards all that was noted."""
         if self._running:
             torch._foreach_lerp_(self._running, self._batch, NORM_MOMENTUM)
         self._running, self._batch = [], []
