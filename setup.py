@@ -50,7 +50,8 @@ setup(
     description="Fast RGB-infrared person re-identification with the MID method",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    license_expression="MIT",
+    license_expression="MIT AND Apache-2.0",  # the second is that of DLPack's header
+    license_files=["LICENSE", "csrc/dlpack/LICENSE"],
     python_requires=">=3.11",
     packages=[*find_packages(include=["mid_fast*"]), "mid_fast.configs", "mid_fast.configs.overrides"],
     package_dir={"mid_fast": "mid_fast", "mid_fast.configs": "configs"},

@@ -26,15 +26,16 @@ void rank_metrics(py::handle scores, py::handle query_ids, py::handle gallery_id
                   py::handle gallery_cameras, py::handle previous, py::handle ap, py::handle inp,
                   py::handle first_rank, bool drop_all, bool identity_cmc, bool distances, int threads,
                   uintptr_t stream) {
-  const Tensor& s = Tensor::of(scores);
-  if (s.rank != 3 || s.shape[2] > INT_MAX / 2) throw std::invalid_argument("scores must be (B, Q, G), G below 2^30");
+  const Tensor s = Tensor::of(scores);
+  if (s.ndim != 3 || s.shape[2] > INT_MAX / 2) throw std::invalid_argument("scores must be (B, Q, G), G below 2^30");
   const int64_t batches = s.shape[0], queries = s.shape[1], gallery = s.shape[2];
   const auto labels = [&](py::handle h, int64_t count) { return Tensor::of(h).dense<int64_t>(s, {batches, count}); };
 
   const auto run = [&](auto zero) {
     using T = decltype(zero);
     const bool cameras = !query_cameras.is_none();
-    const RankProblem<T> problem{s.data<T>(), s.stride(0), s.stride(1), s.stride(2), batches, queries, int(gallery),
+    const RankProblem<T> problem{s.elements<T>(), s.stride(0), s.stride(1), s.stride(2),
+                                 batches, queries, int(gallery),
                                  labels(query_ids, queries), labels(gallery_ids, gallery),
                                  cameras ? labels(query_cameras, queries) : nullptr,
                                  cameras ? labels(gallery_cameras, gallery) : nullptr,
@@ -44,18 +45,18 @@ void rank_metrics(py::handle scores, py::handle query_ids, py::handle gallery_id
                                  Tensor::of(inp).dense<float>(s, {batches, queries}),
                                  labels(first_rank, queries)};
     py::gil_scoped_release unlocked;
-    s.on_cpu() ? rank_cpu(problem, threads) : rank_cuda(problem, s.device, stream);
+    s.on_cpu() ? rank_cpu(problem, threads) : rank_cuda(problem, s.device.device_id, stream);
   };
-  s.bits == 64 ? run(0.0) : run(0.0f);
+  s.dtype.bits == 64 ? run(0.0) : run(0.0f);
 }
 
 void mixup_reward(py::handle gram, py::handle ids, py::handle reward, int pairs, int k, bool drop_source, bool margin,
                   int threads, uintptr_t stream) {
-  const Tensor& g = Tensor::of(gram);
+  const Tensor g = Tensor::of(gram);
   const RewardProblem problem{g.dense<float>(g, {3 * pairs, 3 * pairs}), Tensor::of(ids).dense<int64_t>(g, {pairs}),
                               pairs, k, drop_source, margin, Tensor::of(reward).dense<float>(g, {pairs})};
   py::gil_scoped_release unlocked;
-  g.on_cpu() ? reward_cpu(problem, threads) : reward_cuda(problem, g.device, stream);
+  g.on_cpu() ? reward_cpu(problem, threads) : reward_cuda(problem, g.device.device_id, stream);
 }
 
 }  // namespace

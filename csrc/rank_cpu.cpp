@@ -224,7 +224,8 @@ MID_VECTORISED void rank_plainly(Ranker<T>& ranker, const Gallery& gallery, int6
 }
 
 #ifdef MID_HAS_AVX512
-MID_AVX512 void rank_in_avx512(Ranker<float>& ranker, const Gallery& gallery, int64_t batch, int64_t begin, int64_t end) {
+MID_AVX512 void rank_in_avx512(Ranker<float>& ranker, const Gallery& gallery, int64_t batch, int64_t begin,
+                               int64_t end) {
   ranker.rank<Avx512Loops>(gallery, batch, begin, end);
 }
 #endif

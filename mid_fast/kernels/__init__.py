@@ -1,5 +1,5 @@
 """Triton kernels and their launchers. Nothing here knows of re-identification.
 
-`<op>_kernel` states its formula. The launcher `<op>` takes the arguments of the op of that name in `mid_fast.ops`, which
-documents them. `bundles` defines the words that all of them use.
+`<op>_kernel` states its formula. The launcher `<op>` takes the arguments of the op of that name in `mid_fast.ops`,
+which documents them. `bundles` defines the words that all of them use.
 """
