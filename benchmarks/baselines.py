@@ -11,7 +11,6 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from benchmarks.workload import noise_stepper
 from mid_fast import MACDConv2d, ops
 from mid_fast.model.backbone import Stem
 from mid_fast.model.backends.eager import Eager
@@ -20,6 +19,7 @@ from mid_fast.ops.gem import FLOOR, gem_forward
 from mid_fast.ops.images import augment_images, mix_regions
 from mid_fast.settings.modality import PAIR
 from mid_fast.training.routes import Route
+from support.workload import noise_stepper
 
 
 def folded_conv2d(x, bases, coeff, stride, padding):

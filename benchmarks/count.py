@@ -22,11 +22,11 @@ from benchmarks.launches import OneTiling, arguments, kernel_name
 from benchmarks.machine_code import machine_code
 from benchmarks.products import work_of
 from benchmarks.step import TINY
-from benchmarks.workload import noise_stepper
 from mid_fast.kernels.compiling import Buffer, recorded_launches
 from mid_fast.model.backends.fused import Fused
 from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
+from support.workload import noise_stepper
 
 # The SXM card's data sheet, a second. Three TF32 products, at half the 16-bit rate, make one of float32.
 BYTES, INSTRUCTIONS = 3.35e12, 132 * 4 * 1.98e9

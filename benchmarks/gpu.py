@@ -8,28 +8,17 @@ runs, and summary.txt is rewritten as it ends, so a crash or an overrun loses no
 
 import argparse
 import json
-import os
-import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from tabulate import tabulate
 
 from benchmarks import step
-from mid_fast.runtime.files import write_text
+from support.stages import Stage, run_all
 
-ROOT = Path(__file__).parents[1]
 _STEP_STAGES = "auto", "stock", "stock-compiled"
-
-
-class Stage(NamedTuple):
-    name: str
-    share: float  # of the whole time
-    command: list[str]
 
 
 def stages(out, rehearse):
@@ -56,21 +45,6 @@ def stages(out, rehearse):
     ]
 
 
-def run(stage, out, seconds):
-    """Says how the stage ended. Its output is in `out`, under its name."""
-    with (out / f"{stage.name}.out").open("w") as output, (out / f"{stage.name}.log").open("w") as log:
-        process = subprocess.Popen(stage.command, stdout=output, stderr=log, cwd=ROOT, start_new_session=True)
-    try:
-        status = process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        return "out of time"
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with any compilers that it started
-        process.wait()
-    return f"failed ({status})" if status else "done"
-
-
 def _profile_beside_count(measured, counted):
     ours = {row["kind"]: row["ms"] for row in counted["kinds"] if not row["kind"].startswith("torch ")}
     rows = [(kind, measured.pop(f"{kind}_kernel", None), ms) for kind, ms in ours.items()]
@@ -79,8 +53,8 @@ def _profile_beside_count(measured, counted):
     return tabulate(rows + others, ["kernel", "measured ms", "counted ms (H100)"], floatfmt=".3f")
 
 
-def summary(out, endings):
-    done = {name for name, ending, _ in endings if ending == "done"}
+def findings(out, done):
+    """The tables that the stages which are `done` allow."""
 
     def result(name):
         return json.loads((out / f"{name}.out").read_text().splitlines()[-1])
@@ -95,20 +69,7 @@ def summary(out, endings):
         epochs = map(json.loads, (out / "run/log.jsonl").read_text().splitlines())
         rows = [(e["epoch"], e["loss"], 1000 * e["train_seconds"] / e["steps"]) for e in epochs]
         parts.append(tabulate(rows, ["epoch of a real run", "loss", "ms a step"], floatfmt=".2f"))
-    return "\n\n".join([*parts, tabulate(endings, ["stage", "ended", "seconds"], floatfmt=".0f")]) + "\n"
-
-
-def run_all(plan, out, seconds):
-    """Returns whether every stage was done."""
-    started, endings, allowed = time.monotonic(), [], 0
-    for stage in plan:
-        allowed += seconds * stage.share / sum(each.share for each in plan)
-        begun = time.monotonic()
-        endings.append((stage.name, run(stage, out, started + allowed - begun), time.monotonic() - begun))
-        write_text(out / "summary.txt", summary(out, endings))
-        print(f"{stage.name}: {endings[-1][1]}", file=sys.stderr)
-    print(summary(out, endings))
-    return all(ending == "done" for _, ending, _ in endings)
+    return parts
 
 
 def main():
@@ -125,7 +86,7 @@ def main():
         parser.error("there is no usable GPU; --rehearse runs the stages on a CPU")
     out.mkdir(parents=True, exist_ok=True)
     print(f"Writing to {out}", file=sys.stderr)
-    sys.exit(not run_all(stages(out, args.rehearse), out, 60 * args.minutes))
+    sys.exit(not run_all(stages(out, args.rehearse), out, 60 * args.minutes, findings))
 
 
 if __name__ == "__main__":

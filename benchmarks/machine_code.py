@@ -8,27 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import triton
-from triton.backends.compiler import GPUTarget
 
 from mid_fast.kernels.compiling import compile_all
+from support.absent_card import AbsentCard
 
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;")
 _TENSOR_CORE = re.compile(r"\bHGMMA\.64x(\d+)x(\d+)|\bHMMA\.16(8)(\d+)")  # a warp multiplies 16 rows by n × k
-
-
-class AbsentCard(NamedTuple):
-    """As much of a driver as Triton needs to compile. It keeps a cache for each device, so the arch is the device."""
-
-    arch: int
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.arch, 32)
-
-    def get_current_device(self):
-        return self.arch
-
-    def get_current_stream(self, device):
-        return 0
 
 
 class Stretch(NamedTuple):

@@ -23,9 +23,9 @@ _PROFILED_STEPS = 3
 
 def _stepper(name, settings, tiny):
     from benchmarks.baselines import baseline_stepper
-    from benchmarks.workload import noise_stepper
     from mid_fast.runtime import hardware
     from mid_fast.settings.config import Config
+    from support.workload import noise_stepper
 
     hardware.keep_freed_memory()
     device, settings = hardware.pick_device(), settings | (TINY if tiny else {}) | {"weights": "random"}

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from benchmarks.workload import noise_stepper
 from mid_fast.settings.config import Config
+from support.workload import noise_stepper
 
 pytest.importorskip("timm")
 

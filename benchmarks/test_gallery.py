@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 from mid_fast import Encoder, Gallery
-from mid_fast.model.network import Network
-from mid_fast.model.saved import SavedModel
 from mid_fast.serving.sources import FRAMES_A_TRACK
 from mid_fast.settings.config import Config
+from support.workload import untrained_model
 
 av = pytest.importorskip("av")
 
@@ -28,8 +27,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    tensors = {f"network.{name}": tensor for name, tensor in Network(SMALL, 2).state_dict().items()}
-    SavedModel(SMALL, tensors, 0, []).save(folder := tmp_path_factory.mktemp("model"))
+    untrained_model(SMALL).save(folder := tmp_path_factory.mktemp("model"))
     return folder
 
 

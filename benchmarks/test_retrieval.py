@@ -7,18 +7,18 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from benchmarks.dense_rerank import dense_distances
 from mid_fast import Encoder
 from mid_fast.data.layouts import open_dataset
 from mid_fast.data.synthetic import write_figures
 from mid_fast.model.network import Network
-from mid_fast.model.saved import SavedModel
 from mid_fast.scoring.protocols import protocol_for
 from mid_fast.scoring.rerank import reranked_scores
 from mid_fast.scoring.scores import score
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
-from tests.trees import write_sysu
+from support.dense_rerank import dense_distances
+from support.trees import write_sysu
+from support.workload import untrained_model
 
 
 def clustered(ids, width):
@@ -90,9 +90,7 @@ MODELS = {
 @pytest.mark.parametrize("case", MODELS)
 def test_encoder(case, contender, device, crops, measure):
     config, count = MODELS[case]
-    network = Network(config, 2).eval()
-    encoder = Encoder(SavedModel(config, network.state_dict(prefix="network."), 0, []), str(device))
-    network.to(device)
+    encoder, network = Encoder(untrained_model(config), str(device)), Network(config, 2).eval().to(device)
 
     @torch.inference_mode()
     def baseline():

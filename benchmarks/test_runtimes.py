@@ -14,10 +14,9 @@ import torch
 from tabulate import tabulate
 
 from mid_fast import Encoder
-from mid_fast.model.network import Network
-from mid_fast.model.saved import SavedModel
 from mid_fast.serving import onnx_export, quantisation
 from mid_fast.settings.config import Config
+from support.workload import untrained_model
 
 sys.modules["openvino_telemetry"] = None  # or importing OpenVINO would report to its makers
 onnxruntime, openvino = pytest.importorskip("onnxruntime"), pytest.importorskip("openvino")
@@ -36,10 +35,10 @@ CONTENDERS = [
 
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request, tmp_path_factory):
-    """Holds the run and both exports. The weights are random, which changes no time."""
+    """Holds the run and both exports."""
     config, count = MODELS[request.param]
     folder = tmp_path_factory.mktemp("runtimes")
-    (model := SavedModel(config, Network(config, 2).state_dict(prefix="network."), 0, [])).save(folder)
+    (model := untrained_model(config)).save(folder)
     pixels = np.random.default_rng(0).integers(256, size=(count, *config.size, 3), dtype=np.uint8)
     models, export, _ = onnx_export.in_float32(model)
     onnx_export.write_export(folder / "float32", models, export)

@@ -3,13 +3,12 @@
 Each round has new queries, so that nothing that an earlier one fetched can serve it.
 """
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mid_fast import Gallery
+from support.workload import encoder_of_width
 
 faiss = pytest.importorskip("faiss")
 
@@ -33,7 +32,7 @@ def indexes(request, tmp_path_factory):
         return F.normalize(rows.add_(torch.randn(count, dimensions), alpha=0.8)).numpy()
 
     flat = faiss.IndexFlatIP(dimensions)
-    with Gallery(path, SimpleNamespace(digest="random", dimensions=dimensions, calibration={})) as gallery:
+    with Gallery(path, encoder_of_width(dimensions)) as gallery:
         for start in range(0, entries, _ADDED_AT_ONCE):
             rows = sightings(min(_ADDED_AT_ONCE, entries - start))
             gallery.add_embeddings(rows, range(start, start + len(rows)), "visible")

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from benchmarks.step import CONTENDERS, SHAPE, compare
-from benchmarks.workload import noise_feed
 from mid_fast.training import resolving
+from support.workload import noise_feed
 
 
 def test_step(device, note):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mid_fast import _native, ops
+from support.trees import write_folders
 from tests.helpers import train
-from tests.trees import write_folders
 
 GPU = torch.cuda.is_available()
 if not GPU:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -104,3 +105,14 @@ def torchrun(*args):
     )
     assert result.returncode == 0, result.stderr
     return result
+
+
+def image_inputs(device):
+    pixels = torch.randint(256, (5, 11, 7, 3), dtype=torch.uint8)
+    geometry = torch.tensor([[0, 0, 0, 0, 0, 0, 0], [2, -1, 1, 3, 6, 1, 4], [-3, 2, 0, 0, 11, 6, 7]], dtype=torch.int32)
+    colour = torch.eye(3, 4) + torch.randn(3, 3, 4) * 0.3
+    return [x.to(device) for x in (pixels, torch.tensor([4, 0, 4]), geometry, colour, torch.rand(2, 3) + 0.2)]
+
+
+def random_pixels(count):
+    return np.random.default_rng(count).integers(256, size=(count, 32, 16, 3), dtype=np.uint8)

@@ -16,8 +16,8 @@ from mid_fast.model.network import Network
 from mid_fast.model.pretrained import load_pretrained
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED, MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
+from support.trees import write_image
 from tests.helpers import TINY, same_bits
-from tests.trees import write_image
 
 # Residual, depthwise with squeeze-excitation, and large kernels with no batch norm.
 FAMILIES = ["resnet10t", "mobilenetv3_small_050", "test_convnext"]

@@ -7,7 +7,6 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.workload import noise_feed
 from mid_fast.data import images
 from mid_fast.data.augmentation import draw_colour, draw_geometry
 from mid_fast.data.images import load_pixels
@@ -17,8 +16,9 @@ from mid_fast.data.sampler import Sampler
 from mid_fast.data.splits import split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.runtime.errors import UserError
+from support.trees import touch_all, write_image, write_regdb
+from support.workload import noise_feed
 from tests.helpers import tiny_config
-from tests.trees import touch_all, write_image, write_regdb
 
 SIZE = 32, 16
 GREY = np.linspace(0, 255, 512).round().astype(np.uint8).reshape(SIZE)

@@ -11,17 +11,13 @@ from mid_fast import Encoder, Gallery, UserError, evaluate, export, index, searc
 from mid_fast.model.saved import SavedModel
 from mid_fast.serving import onnx_export, quantisation
 from mid_fast.settings.modality import MODALITIES
-from tests.helpers import ROOT, read_json
+from tests.helpers import ROOT, random_pixels, read_json
 
 onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 
 def call(command, *args):
     command.main([*map(str, args)])
-
-
-def random_pixels(count):
-    return np.random.default_rng(count).integers(256, size=(count, 32, 16, 3), dtype=np.uint8)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from mid_fast.data.listing import is_sheet
 from mid_fast.reporting.figures import bases, charts, pictures
 from mid_fast.reporting.figures.subject import Subject
 from mid_fast.serving import evaluation
-from tests.trees import write_sysu
+from support.trees import write_sysu
 
 EVERY = {"cmc", "histograms", "tsne", "ranking", "activations", "mixup", "bases"}
 

@@ -14,6 +14,7 @@ from tests.helpers import (
     DTYPES,
     TOLERANCE,
     assert_close,
+    image_inputs,
     in_float64,
     relative_error,
     skip_interpreted_bfloat16,
@@ -83,13 +84,6 @@ def test_a_gram_norm_is_accurate_on_a_near_constant_input_with_a_large_mean(stri
         torch.testing.assert_close(
             actual.cpu().double(), right, rtol=2e-4, atol=2e-4 * right.abs().median().item() + 1e-5
         )
-
-
-def image_inputs(device):
-    pixels = torch.randint(256, (5, 11, 7, 3), dtype=torch.uint8)
-    geometry = torch.tensor([[0, 0, 0, 0, 0, 0, 0], [2, -1, 1, 3, 6, 1, 4], [-3, 2, 0, 0, 11, 6, 7]], dtype=torch.int32)
-    colour = torch.eye(3, 4) + torch.randn(3, 3, 4) * 0.3
-    return [x.to(device) for x in (pixels, torch.tensor([4, 0, 4]), geometry, colour, torch.rand(2, 3) + 0.2)]
 
 
 def test_public_ops_compile_under_autocast(device):

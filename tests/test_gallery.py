@@ -14,8 +14,8 @@ from PIL import Image
 
 from mid_fast import Encoder, Gallery, search
 from mid_fast.runtime.errors import UserError
+from support.trees import write_image
 from tests.helpers import python
-from tests.trees import write_image
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks.gpu import Stage, run_all
+from support.stages import Stage, run_all
 from tests.helpers import ROOT, python, without_interpreter
 
 

@@ -19,8 +19,7 @@ from mid_fast.ops.choice.dispatch import KERNEL_OPS
 from mid_fast.ops.choice.tuner import signature
 from mid_fast.ops.common import exact_float32
 from mid_fast.training.objective import Objective
-from tests.helpers import DTYPES, tiny_config
-from tests.test_fused_ops import image_inputs
+from tests.helpers import DTYPES, image_inputs, tiny_config
 
 pytest.importorskip("triton")
 

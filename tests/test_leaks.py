@@ -10,8 +10,8 @@ from mid_fast import train as command
 from mid_fast.data.images import DECODING_VERSION, load_pixels
 from mid_fast.model.saved import SavedModel
 from mid_fast.runtime.errors import UserError
+from support.trees import write_folders, write_regdb
 from tests.helpers import ROOT, read_json, train
-from tests.trees import write_folders, write_regdb
 
 VERSION_1 = ROOT / "tests/stored/version_1"
 

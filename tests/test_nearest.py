@@ -2,7 +2,6 @@
 
 import sqlite3
 from contextlib import closing
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from mid_fast import Gallery, UserError
 from mid_fast.ops.search import Scan, codes_of
 from mid_fast.serving import nearest, shelves
 from mid_fast.serving.index_file import IndexFile
+from support.workload import encoder_of_width
 
 
 def unit(rows):
@@ -34,7 +34,7 @@ GALLERIES = {
 
 
 def open_gallery(path, dimensions):
-    return Gallery(path, SimpleNamespace(digest="a model", dimensions=dimensions, calibration={}))
+    return Gallery(path, encoder_of_width(dimensions))
 
 
 def assert_exact(gallery, queries, top):

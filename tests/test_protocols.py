@@ -14,8 +14,8 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import scores as scoring
 from mid_fast.scoring.features import load_features
 from mid_fast.scoring.protocols import protocol_for
+from support.trees import touch_all, write_llcm, write_regdb, write_sysu, write_text
 from tests.helpers import ROOT, read_json, train
-from tests.trees import touch_all, write_llcm, write_regdb, write_sysu, write_text
 
 OUTSIDE_SCORES = Path(os.environ.get("MID_FAST_PROTOCOLS", ROOT.parent / "shared/protocols"))
 

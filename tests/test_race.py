@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.workload import noise_stepper
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
@@ -14,6 +13,7 @@ from mid_fast.training import graphs as cuda_graphs
 from mid_fast.training.agreement import Probe
 from mid_fast.training.race import Race
 from mid_fast.training.routes import Route
+from support.workload import noise_stepper
 from tests.helpers import ROOT, python, tiny_config, without_interpreter
 
 pytest.importorskip("triton")
@@ -106,7 +106,7 @@ def test_a_gpus_start_leaves_the_state_as_it_was_and_an_error_releases_the_graph
 
 COMPILES_AHEAD = """
 import torch, triton
-from benchmarks.machine_code import AbsentCard
+from support.absent_card import AbsentCard
 from mid_fast import ops
 from mid_fast.kernels.compiling import compile_all, recorded_launches
 from mid_fast.kernels.launching import Launch, diverted

@@ -21,8 +21,8 @@ from mid_fast.model.saved import SavedModel
 from mid_fast.runtime import cli, tensorfile
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.run_folder import claim
+from support.trees import write_folders, write_image
 from tests.helpers import TINY, flags, log_of, python, read_json, same_bits, torchrun, train
-from tests.trees import write_folders, write_image
 
 LONG = (
     "--config",

@@ -16,24 +16,20 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from benchmarks.dense_rerank import dense_distances
 from mid_fast import Encoder, search
 from mid_fast.reporting.figures.catalogue import KINDS
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import rerank
 from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
+from support.dense_rerank import dense_distances
+from support.trees import write_folders, write_image
 from tests.footage import write_footage
-from tests.helpers import ROOT, TINY, train
-from tests.trees import write_folders, write_image
+from tests.helpers import ROOT, TINY, random_pixels, train
 
 
 @pytest.fixture(scope="module")
 def encoder(run):
     return Encoder.load(run, "cpu")
-
-
-def random_pixels(count):
-    return np.random.default_rng(count).integers(256, size=(count, 32, 16, 3), dtype=np.uint8)
 
 
 def test_the_folded_network_is_the_trained_one(run, device):

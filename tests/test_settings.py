@@ -4,7 +4,6 @@ from dataclasses import fields
 import pytest
 import torch
 
-from benchmarks.workload import noise_stepper
 from mid_fast import sweep, train
 from mid_fast.experiments.tables import TABLES
 from mid_fast.runtime.errors import UserError
@@ -12,8 +11,9 @@ from mid_fast.settings import recipes
 from mid_fast.settings.config import Config
 from mid_fast.settings.departures import departures
 from mid_fast.training import resolving
+from support.trees import touch_all, write_image, write_regdb
+from support.workload import noise_stepper
 from tests.helpers import ROOT, TINY, flags, python, read_json, tiny_config
-from tests.trees import touch_all, write_image, write_regdb
 
 
 def resolved(*configs, **settings):

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.workload import noise_stepper
 from mid_fast import ops
 from mid_fast.model.agent import Agent
 from mid_fast.model.backends.eager import Eager
@@ -21,6 +20,7 @@ from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED
 from mid_fast.training.optimisers import rate_factor
 from mid_fast.training.routes import Route, library_route
+from support.workload import noise_stepper
 from tests.helpers import relative_error, tiny_config
 
 

@@ -33,8 +33,9 @@ def test_imports_run_one_way():
                     assert target == home or level(target) > level(home), path
 
 
-def test_the_example_of_using_the_layer_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ops.md").read_text(encoding="utf-8"), re.DOTALL)
-    exec(code, names := {})
-    assert names["both"].shape == (16, 128, 24, 12)
-    assert names["night"].allclose(names["both"][8:], atol=1e-5)
+def test_the_tests_and_the_benchmarks_do_not_import_each_other():
+    for folder, others in ("tests", "benchmarks"), ("benchmarks", "tests"), ("support", "tests|benchmarks"):
+        for path in (ROOT / folder).glob("*.py"):
+            assert not re.search(rf"^\s*(from|import) ({others})\b", path.read_text(encoding="utf-8"), re.MULTILINE), (
+                path
+            )

@@ -16,8 +16,8 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.calibration import TooLittleData, calibrate
 from mid_fast.serving.gallery import Query, Search
 from mid_fast.settings.modality import MODALITIES
+from support.trees import write_folders
 from tests.helpers import read_json, train
-from tests.trees import write_folders
 
 
 def crowd(rng, people, images=3):

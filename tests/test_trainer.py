@@ -15,7 +15,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.workload import noise_stepper
 from mid_fast import Trainer, UserError
 from mid_fast import train as command
 from mid_fast.model.backends.eager import Eager
@@ -23,6 +22,7 @@ from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.training import stepper as stepping
 from mid_fast.training.routes import Route
+from support.workload import noise_stepper
 from tests.helpers import TINY, log_of, read_json, same_bits, tiny_config, torchrun
 
 

@@ -1,10 +1,14 @@
-"""Training steps on random images, for the benchmarks and the tests."""
+"""Training steps on random images, and models that need no training."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from mid_fast.data.feed import Feed
 from mid_fast.data.layouts import Sample
+from mid_fast.model.network import Network
+from mid_fast.model.saved import SavedModel
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.start import new_objective
@@ -35,3 +39,13 @@ def noise_stepper(config, device="cpu", classes=395, route=None, losses=None):
     """On a GPU, step inside `with stepper.prepared()`."""
     feed, samples = noise_feed(config, device, classes)
     return Stepper(new_objective(config, samples), feed, Tuner(config.kernels), route, losses)
+
+
+def untrained_model(config):
+    """Its weights are random, which changes no time."""
+    return SavedModel(config, Network(config, 2).state_dict(prefix="network."), 0, [])
+
+
+def encoder_of_width(dimensions):
+    """As much of an Encoder as a Gallery needs that is given only embeddings."""
+    return SimpleNamespace(digest="no model", dimensions=dimensions, calibration={})
