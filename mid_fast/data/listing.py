@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp")
 SHEET_MAKER = "mid_fast contact sheet"
+_NUMBER = re.compile(r"\d{1,18}")
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
@@ -75,8 +76,8 @@ def clean_path(path: str) -> str:
 def read_ids(path: Path) -> list[int]:
     """Identity numbers separated by commas, ascending."""
     words = re.findall(r'[^\s,;"]+', read_text(path))
-    if bad := [word for word in words if not word.isdecimal()]:
-        raise UserError(f"{path} should hold identity numbers separated by commas, but has {bad[0]!r}")
+    if bad := [word for word in words if not _NUMBER.fullmatch(word)]:
+        raise UserError(f"{path} should hold identity numbers separated by commas, but has {bad[0][:80]!r}")
     if not words:
         raise UserError(f"{path} names no identity")
     return sorted({int(word) for word in words})
@@ -88,8 +89,8 @@ def read_list(path: Path) -> list[tuple[str, int]]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (words := line.rsplit(maxsplit=1)):
             continue
-        if len(words) != 2 or not words[1].isdecimal():
-            raise UserError(f"{path}, line {number}: expected an image path and a label, not {line.strip()!r}")
+        if len(words) != 2 or not _NUMBER.fullmatch(words[1]) or "\0" in line:
+            raise UserError(f"{path}, line {number}: expected an image path and a label, not {line.strip()[:200]!r}")
         if (image := clean_path(words[0])) in listed:
             raise UserError(f"{path}, line {number}: {image} is listed twice")
         listed[image] = int(words[1])

@@ -98,7 +98,7 @@ def _merged(layers: list[tuple[Path, dict[str, Any]]]) -> dict[str, Any]:
 def _layers(name: str, beside: Path, chain: tuple[Path, ...]) -> list[tuple[Path, dict[str, Any]]]:
     """The settings of `name`, after those of whatever its `base` names. A recipe comes as one layer."""
     places = _RECIPES / f"{name}.yaml", _OVERRIDES / f"{name}.yaml", beside / Path(name).expanduser()
-    path = next((place for place in places if place.is_file()), None)
+    path = next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113 (never raises)
     if path is None:
         known = f"recipes: {', '.join(recipe_names())}; overrides: {', '.join(override_names())}"
         raise UserError(f"config {name!r} is neither a file nor a known name ({known})")
@@ -123,5 +123,7 @@ def _file(path: Path) -> dict[str, Any]:
         if twice := [name for name in names if names.count(name) > 1]:
             raise UserError(f"{path} sets {twice[0]} twice")
         return parser.parse_string(text, defaults=False).as_dict()
-    except (ArgumentError, yaml.YAMLError) as error:
+    except UserError:
+        raise
+    except (ArgumentError, yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path}: {_one_line(error)}") from None

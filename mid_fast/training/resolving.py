@@ -74,7 +74,7 @@ def resolve(configs: Sequence[str], flags: dict[str, Any], resumed: Config | Non
     if not settings.get("data"):
         raise UserError(f"the recipe {name} needs a dataset: give --data")
     weights = settings.get("weights") or ""
-    on_the_hub = [weights] if is_hub_name(weights) and not Path(weights).exists() else []
+    on_the_hub = [weights] if is_hub_name(weights) and not Path(weights).is_file() else []
     for key, keywords in ("data", [SYNTHETIC]), ("init", []), ("weights", ["imagenet", "random", *on_the_hub]):
         if settings.get(key) and settings[key] not in keywords:
             settings[key] = str(located(Path(settings[key]).expanduser()))
