@@ -1,4 +1,6 @@
 import json
+import re
+import runpy
 from dataclasses import fields
 
 import pytest
@@ -116,9 +118,19 @@ def test_an_unknown_flag_is_refused(capsys):
     assert "--epoch" in capsys.readouterr().err
 
 
-def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
-    assert [field.name for field in fields(Config) if f"`{field.name}`" not in manual] == []
+def test_the_settings_page_is_up_to_date():
+    script = runpy.run_path(ROOT / "docs/make_settings.py")
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["page"](), "run: python docs/make_settings.py"
+    assert [field.name for field in fields(Config) if f"| `{field.name}` |" not in page] == []
+
+
+def test_the_package_lists_its_commands():
+    modules = {
+        path.stem for path in (ROOT / "mid_fast").glob("[a-z]*.py") if "def main(" in path.read_text(encoding="utf-8")
+    }
+    result = python("-m", "mid_fast")
+    assert result.returncode == 0 and set(re.findall(r"python -m mid_fast\.(\w+) +[A-Z]", result.stdout)) == modules
 
 
 def test_the_commands_do_not_import_torch_to_read_their_flags():
