@@ -2,8 +2,9 @@
 
 stock: mixed precision where mid_fast uses it, channels-last, folded weights, the state reused, data on the device,
     fused optimisers and, on a GPU, the whole step in a CUDA graph; eager or under torch.compile.
-literal: as research code writes the paper. Float32, eager, two-stage convolutions, a second pass for the state, and
-    the reward ranked on the host. It is given mid_fast's data path, losses and optimisers for nothing.
+literal: as research code writes the paper. Float32, eager, two-stage convolutions with the few bases of
+    `as_printed`, a second pass for the state, and the reward ranked on the host. It is given mid_fast's data path,
+    losses and optimisers for nothing.
 """
 
 from dataclasses import replace
@@ -18,8 +19,11 @@ from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.ops.gem import FLOOR, gem_forward
 from mid_fast.ops.images import augment_images, mix_regions
 from mid_fast.settings.modality import PAIR
+from mid_fast.settings.recipes import override_settings
 from mid_fast.training.routes import Route
 from support.workload import noise_stepper
+
+_AS_PRINTED_BASES = {name: n for name, n in override_settings(["as_printed"]).items() if name.endswith("bases")}
 
 
 def folded_conv2d(x, bases, coeff, stride, padding):
@@ -64,7 +68,7 @@ def baseline_stepper(name, config, device, compiler="inductor"):
     """`name` is `stock`, `stock-compiled` or `literal`."""
     backend = Literal() if name == "literal" else Stock()
     if name == "literal":
-        config = replace(config, precision="float32", graph=False)
+        config = replace(config, precision="float32", graph=False, **_AS_PRINTED_BASES)
     stepper = noise_stepper(replace(config, kernels="library"), device, route=Route(lambda: backend, Tuner("library")))
     if name == "stock-compiled":
         backend.augment = torch.compile(backend.augment, backend=compiler)
