@@ -41,8 +41,12 @@ def relative_error(actual, expected):
 
 
 def assert_close(actual, expected, tolerance):
+    """As a whole, and then each element against its own size and a typical one: a norm hides an error at an edge."""
     for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
         assert relative_error(a, e) <= tolerance, f"output {index}"
+        a, e = a.detach().cpu().double(), e.detach().cpu().double()
+        wrong = (a - e).abs() > 2 * tolerance * (e.abs() + e.square().mean().sqrt())
+        assert not wrong.any(), f"output {index} at {wrong.nonzero()[0].tolist()}"
 
 
 def skip_interpreted_bfloat16(device, dtype):

@@ -1,4 +1,4 @@
-"""The public norm, pooling and image ops, against float64 transcriptions in torch.nn.functional."""
+"""The public norm, pooling and image ops, against float64 transcriptions of their definitions."""
 
 import numpy as np
 import pytest
@@ -16,25 +16,46 @@ from tests.helpers import (
     assert_close,
     image_inputs,
     in_float64,
-    relative_error,
     skip_interpreted_bfloat16,
     with_gradients,
 )
 
 
 def norm(x, affine):
-    runs = zip(x.chunk(len(affine)), affine, strict=True)
-    return torch.cat([F.batch_norm(run, None, None, *pair, training=True) for run, pair in runs])
+    """From the definition, since on a CPU the op itself calls torch's batch norm."""
+    groups, (gamma, beta) = x.unflatten(0, (len(affine), -1)), affine[:, :, None, :, None, None].unbind(1)
+    deviations = groups - groups.mean((1, 3, 4), keepdim=True)
+    return (deviations / (deviations.square().mean((1, 3, 4), keepdim=True) + 1e-5).sqrt() * gamma + beta).flatten(0, 1)
+
+
+def gem(x, stripes, p):
+    parts = [F.adaptive_avg_pool2d(x.clamp(min=1e-6) ** p, (n, 1))[..., 0] for n in (stripes, 1) if n]
+    return torch.cat(parts, 2).mT ** (1 / p)
+
+
+def augmented(*inputs):
+    pixels, rows, geometry, colour, (mean, std) = (x.cpu().numpy() for x in inputs)
+    expected = []
+    for row, (down, across, flip, top, bottom, left, right), matrix in zip(rows, geometry, colour, strict=True):
+        image = np.pad((pixels[row] / 255 @ matrix[:, :3].T + matrix[:, 3]).clip(0, 1), [(3, 3), (3, 3), (0, 0)])
+        image = image[3 + down :, 3 + across :][:11, :7]
+        image = ((image[:, ::-1] if flip else image) - mean) / std
+        image[top:bottom, left:right] = 0
+        expected.append(image.transpose(2, 0, 1))
+    return np.stack(expected)
 
 
 def conv(x, filters, stride):
-    runs = zip(x.chunk(len(filters)), filters.permute(0, 1, 4, 2, 3), strict=True)
-    return torch.cat([F.conv2d(run, weight, None, stride, weight.shape[-1] // 2) for run, weight in runs])
+    groups = zip(x.chunk(len(filters)), filters.permute(0, 1, 4, 2, 3), strict=True)
+    return torch.cat([F.conv2d(group, weight, None, stride, weight.shape[-1] // 2) for group, weight in groups])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("groups", "shape", "residual"), [(3, (6, 13, 9, 9), True), (1, (2, 72, 5, 3), False)])
-def test_batch_norm_act(groups, shape, residual, dtype, kernel_device):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_batch_norm_act(groups, shape, residual, dtype, as_on_a_gpu, kernel_device, monkeypatch):
+    if as_on_a_gpu:  # whose library path is the primitives' plain versions, which a CPU would pass by
+        monkeypatch.setattr("mid_fast.ops.norm.uses_triton", lambda device: True)
     skip_interpreted_bfloat16(kernel_device, dtype)
     maps = [torch.randn(shape).to(kernel_device, dtype) for _ in range(1 + residual)]
     inputs = [maps[0], torch.randn(groups, 2, shape[1]).to(kernel_device), *maps[1:]]
@@ -93,25 +114,26 @@ def test_public_ops_compile_under_autocast(device):
         return ops.gem_pool(ops.batch_norm_act(x + mixed, affine, x)[0], 3)
 
     inputs, constants = [torch.randn(4, 3, 11, 7).to(device), torch.randn(2, 2, 3).to(device)], image_inputs(device)
-    expected = with_gradients(lambda *x: model(*x, *constants), inputs)
+    visible, infrared = torch.from_numpy(augmented(*constants)[:2])
+    shares = constants[3][0, 0].cpu().double().repeat_interleave(torch.tensor([2, 3, 3, 3]))[:, None]
+
+    def plain(x, affine):
+        return gem((norm(x + shares * visible + (1 - shares) * infrared, affine) + x).relu(), 3, 3)
+
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.autocast(device.type, torch.bfloat16):
-        assert_close(with_gradients(lambda *x: compiled(*x, *constants), inputs), expected, 1e-5)
+        actual = with_gradients(lambda *x: compiled(*x, *constants), inputs)
+    assert_close(actual, with_gradients(plain, in_float64(inputs)), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("height", "stripes", "p"), [(18, 6, 3.0), (7, 3, 2.5), (4, 6, 1.0), (5, 0, 3.0)])
 def test_gem_pool(height, stripes, p, dtype, kernel_device):
     skip_interpreted_bfloat16(kernel_device, dtype)
-
-    def plain(x):
-        parts = [F.adaptive_avg_pool2d(x.clamp(min=1e-6) ** p, (n, 1))[..., 0] for n in (stripes, 1) if n]
-        return torch.cat(parts, 2).mT ** (1 / p)
-
     x = torch.randn(2, 130, height, 3).relu().to(kernel_device, dtype)
     actual = with_gradients(lambda x: ops.gem_pool(x, stripes, p), [x])
     assert actual[0].dtype == torch.float32
-    assert_close(actual, with_gradients(plain, in_float64([x])), TOLERANCE[dtype])
+    assert_close(actual, with_gradients(lambda x: gem(x, stripes, p), in_float64([x])), TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("regions", [1, 5, 6, 7, 23])
@@ -121,20 +143,12 @@ def test_regional_mix(regions, kernel_device):
     for g in range(regions):
         rows, m = slice(g * 23 // regions, (g + 1) * 23 // regions), ratios[:, g, None, None, None].double()
         expected[:, :, rows] = m * pairs[:2, :, rows] + (1 - m) * pairs[2:, :, rows]
-    assert relative_error(ops.regional_mix(pairs.to(kernel_device), ratios.to(kernel_device)), expected) < 1e-6
+    assert_close([ops.regional_mix(pairs.to(kernel_device), ratios.to(kernel_device))], [expected], 1e-6)
 
 
 def test_augment(kernel_device):
     inputs = image_inputs(kernel_device)
-    pixels, rows, geometry, colour, (mean, std) = (x.cpu().numpy() for x in inputs)
-    expected = []
-    for row, (down, across, flip, top, bottom, left, right), matrix in zip(rows, geometry, colour, strict=True):
-        image = np.pad((pixels[row] / 255 @ matrix[:, :3].T + matrix[:, 3]).clip(0, 1), [(3, 3), (3, 3), (0, 0)])
-        image = image[3 + down :, 3 + across :][:11, :7]
-        image = ((image[:, ::-1] if flip else image) - mean) / std
-        image[top:bottom, left:right] = 0
-        expected.append(image.transpose(2, 0, 1))
-    assert relative_error(ops.augment(*inputs, torch.float32), torch.tensor(np.stack(expected))) < 1e-6
+    assert_close([ops.augment(*inputs, torch.float32)], [torch.from_numpy(augmented(*inputs))], 1e-6)
 
 
 def test_nan_is_not_hidden(kernel_device):

@@ -81,6 +81,40 @@ def test_every_tiling_passes_its_check(name, dtype, triton_device):
             assert layout(result) == layout(contest.reference(*args))
 
 
+PRODUCTS = (
+    "conv_forward conv_input_grad conv_filter_grad pixel_moments gram_join gram_input_grad seam_forward seam_grad"
+)
+
+
+@pytest.mark.parametrize("name", PRODUCTS.split())
+def test_a_product_with_64_bit_offsets(name, triton_device, monkeypatch):
+    """Maps of 2³⁰ elements get them. Here small ones do."""
+    monkeypatch.setattr("mid_fast.kernels.tiling._MOST_FOR_INT32", 0)
+    op, widths = KERNEL_OPS[name], set()
+
+    def note_and_run(launch):
+        widths.update([str(launch.options["blocks"].INDEX)] if "blocks" in launch.options else [])
+        launch.run()
+
+    suitable = [args for args in calls(torch.float16)[name] if op.has_kernel(*args)][-3:]
+    for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), suitable):
+        with pytest.importorskip("mid_fast.kernels.launching").diverted(note_and_run):
+            assert first_fault(op.contest.check, op.contest.tilings[0](*args), args) is None
+    assert len(widths) == 1 and "int64" in widths.pop()
+
+
+@pytest.mark.gpu
+def test_a_convolution_reaches_the_end_of_maps_beyond_32_bits():
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB of free memory")
+    x = torch.zeros(520, 256, 256, 64, dtype=torch.float16, device="cuda").permute(0, 3, 1, 2)
+    filters, last = torch.randn(1, 64, 3, 3, 64).to(x) / 24, x[-1:].normal_()
+    contest, window = KERNEL_OPS["conv_forward"].contest, Window(3, 1, 1)
+    result = contest.tilings[0](x, filters, None, window)
+    assert x.numel() > 2**31 and not result.raw[0].any()
+    assert first_fault(contest.check, result._replace(raw=result.raw[-1:]), (last, filters, None, window)) is None
+
+
 def layout(result):
     def of(tensor):
         return (

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import random
 import re
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -21,8 +23,21 @@ from mid_fast.model.saved import SavedModel
 from mid_fast.runtime import cli, tensorfile
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.run_folder import claim
+from mid_fast.training.health import Health
 from support.trees import write_folders, write_image
-from tests.helpers import TINY, flags, log_of, python, read_json, same_bits, torchrun, train
+from support.workload import noise_stepper
+from tests.helpers import (
+    TINY,
+    flags,
+    log_of,
+    python,
+    read_json,
+    relative_error,
+    same_bits,
+    tiny_config,
+    torchrun,
+    train,
+)
 
 LONG = (
     "--config",
@@ -65,7 +80,8 @@ def assert_same_run(first, second):
 
 def test_the_demo_doubles_its_map(tmp_path):
     result = python("-m", "mid_fast.train", cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    assert "synthetic" in result.stderr
+    assert result.returncode == 0 and "synthetic" in result.stderr, result.stderr
+    assert (tmp_path / "runs/demo/report.html").exists()
     metrics = read_json(tmp_path / "runs/demo/metrics.json")
     assert all(scores["mAP"] > 2 * metrics["untrained"][name]["mAP"] for name, scores in metrics["results"].items())
 
@@ -98,6 +114,38 @@ def test_a_run_extends_on_moved_data_and_its_config_reruns_it(precision, people,
     command.main(["--resume", "--out", str(short), "--epochs", "2", "--data", str(moved)])
     command.main(["--config", str(short / "config.yaml"), "--out", str(tmp_path / "again")])
     assert_same_run(short, tmp_path / "again")
+
+
+def test_a_whole_run_and_its_resume_on_each_device(device, people, tmp_path):
+    """In the device's default precision, kernels and graph. Only a CPU promises equal bits."""
+    settings = "--device", device, "--precision", "auto", "--average", 0.5, "--lr", 0.002
+    alone = train(people, tmp_path / "alone", *settings)
+    train(people, tmp_path / "resumed", *settings, "--epochs", 1)
+    resumed = train(people, tmp_path / "resumed", *settings, "--resume")
+    tolerance = 0 if device.type == "cpu" else 0.02
+    assert [line["loss"] for line in log_of(resumed)] == pytest.approx(
+        [line["loss"] for line in log_of(alone)], tolerance, 0
+    )
+    ours, theirs = (load_file(run / FILES[1]) for run in (resumed, alone))
+    for name in "average.network.head.projection", "optimiser.network.head.projection.momentum_buffer":
+        assert relative_error(ours[name], theirs[name]) <= 10 * tolerance
+    assert read_json(resumed / "metrics.json")["epoch"] == 2
+
+
+def test_divergence_between_a_gpus_looks_is_found_late_and_never_saved(device, monkeypatch):
+    stepper = noise_stepper(tiny_config(), device, classes=6)
+    if device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+        stepper.device = torch.device("cuda")
+    health, checked_for_saving = Health(stepper, 0), Health(stepper, 0)
+    with pytest.raises(UserError, match="stopped being finite by step 50"):
+        for step in range(1, 200):
+            stepper.totals += math.nan if step == 30 else 1
+            health.after(step)
+            if step == 31:
+                with pytest.raises(UserError, match="stopped being finite by step 31"):
+                    checked_for_saving.vouch_for(step, stepper.tensors())
+    assert step == 75  # it judges the copy that it asked for one look earlier, and so never waits for the newest step
 
 
 def test_a_run_is_never_overwritten_or_shared(run, people, tmp_path):

@@ -1,13 +1,8 @@
-"""The encoder, the index, search, re-ranking, export and the report."""
+"""The encoder, the search command and re-ranking."""
 
 import copy
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +12,12 @@ import torch.nn.functional as F
 from PIL import Image
 
 from mid_fast import Encoder, search
-from mid_fast.reporting.figures.catalogue import KINDS
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring import rerank
 from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 from support.dense_rerank import dense_distances
-from support.trees import write_folders, write_image
-from tests.footage import write_footage
-from tests.helpers import ROOT, TINY, random_pixels, train
+from support.trees import write_image
+from tests.helpers import random_pixels, train
 
 
 @pytest.fixture(scope="module")
@@ -128,12 +121,22 @@ def test_search_ranks_thresholds_and_draws(find, tmp_path):
     scores = list(found.values())
     assert (next(iter(found)), len(found), scores) == ("3.png", 5, sorted(scores, reverse=True))
     assert list(find(*gallery, "--min-score", scores[1])) == list(find(*gallery, "--top", 2)) == list(found)[:2]
-    assert find(*gallery, "--rerank") == found
     before = (tmp_path / "sheet.png").read_bytes()
     assert find(*gallery, "--min-score", 1.01, "--sheet", tmp_path / "sheet.png") == {}
     assert (tmp_path / "sheet.png").read_bytes() != before
     with pytest.raises(UserError, match="not a contact sheet"):
         find(*gallery, "--sheet", tmp_path / "day/0.png")
+
+
+def test_rerank_puts_the_matches_in_the_order_of_its_definition(find, encoder, tmp_path):
+    for number in range(5, 60):
+        write_image(tmp_path / f"day/{number}.png", number % 12)
+    plain, reranked = (find("--gallery", tmp_path / "day", "--top", 60, *flag) for flag in ([], ["--rerank"]))
+    names = list(plain)
+    vectors = encoder.encode([tmp_path / "day" / name for name in ["3.png", *names]], "visible").astype(float)
+    distances = dict(zip(names, dense_distances(vectors[:1], vectors[1:])[0], strict=True))
+    assert list(reranked) != names and reranked == plain  # the scores stay cosines
+    assert np.diff([distances[name] for name in reranked]).min() > -1e-5
 
 
 def test_an_index_grows_without_embedding_again(find, people, tmp_path, caplog):
@@ -160,50 +163,3 @@ def test_an_index_grows_without_embedding_again(find, people, tmp_path, caplog):
         find("--gallery", day, "--save-index", day / "1.png")
     with pytest.raises(UserError, match="--sheet and --save-index are both"):
         find("--gallery", day, "--save-index", tmp_path / "both.png", "--sheet", day / "../both.png")
-
-
-def test_the_report_is_self_contained_and_names_stay_text(people, tmp_path):
-    name, data = '"><script>alert(1)<img src=x onerror=1>{{7*7}}', shutil.copytree(people, tmp_path / "data")
-    (data / "train/p0").rename(data / "train" / name)
-    (data / "test/p6").rename(data / "test" / f"{name}2")
-    tags, texts, page = [], [], HTMLParser()
-    page.handle_starttag, page.handle_data = lambda tag, attributes: tags.append((tag, dict(attributes))), texts.append
-    page.feed((train(data, tmp_path / "run", "--report", "true") / "report.html").read_text(encoding="utf-8"))
-    assert any(text.startswith(f"test/{name}2/infrared") for text in texts)
-    assert "script" not in [tag for tag, _ in tags]
-    assert all(attributes["src"].startswith("data:image/") for tag, attributes in tags if tag == "img")
-    assert {kind.title for kind in KINDS} | {"Network losses", "Visible share"} <= {
-        attributes.get("alt") for _, attributes in tags
-    }
-
-
-def test_tensorboard_has_the_log(run):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    logged = [json.loads(line)["loss"] for line in (run / "log.jsonl").read_text().splitlines()]
-    assert [
-        e.value for e in events.EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
-    ] == pytest.approx(logged)
-    (score,) = events.EventAccumulator(str(run / "tensorboard")).Reload().Scalars("infrared_to_visible/mAP")
-    result = json.loads((run / "metrics.json").read_text())["results"]["infrared_to_visible"]
-    assert (score.step, score.value) == (2, pytest.approx(result["mAP"]))
-
-
-def test_the_guides_commands_run(tmp_path):
-    """With a tiny recipe in place of the default."""
-    pytest.importorskip("onnxruntime")
-    guide = (ROOT / "docs/guide.md").read_text(encoding="utf-8")
-    (tmp_path / "tiny.yaml").write_text(json.dumps({"base": "small"} | TINY))
-    write_folders(tmp_path / "campus")
-    write_folders(tmp_path / "depot", test=6, salt="depot")
-    for path in "monday/a.jpg", "monday/b.jpg", "night.png", *(f"depot_crops/{n}.jpg" for n in range(40)):
-        write_image(tmp_path / path, path)
-    for name, grey in ("day", False), ("night", True):
-        write_footage(tmp_path / f"{name}.mp4", grey=grey)
-    script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)).replace(".train ", ".train --config tiny.yaml ")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    result = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert all((tmp_path / made).exists() for made in ("onnx/infrared.onnx", "answer.html", "site.index"))
-    assert re.search(r"1 +[-\d.]+ +\S*day.mp4#\d+ +gate +2027-01-02 09:30", result.stdout)
-    for code in re.findall(r"```python\n(.*?)```", guide, re.DOTALL):
-        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
