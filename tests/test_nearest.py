@@ -116,3 +116,15 @@ def test_a_forgotten_entry_leaves_no_code_and_version_2_gains_its_codes(tmp_path
         database.execute("DELETE FROM codes WHERE slot = 77")
     with pytest.raises(UserError, match="damaged"):
         open_gallery(path, 80).search_embeddings(rows[:1], "infrared")
+
+
+def test_the_embeddings_come_out_in_batches_beside_their_entries():
+    rows = unit(np.random.default_rng(0).normal(size=(5000, 8)))
+    with open_gallery(None, 8) as gallery:
+        gallery.add_embeddings(rows[:4500], range(4500), "visible")
+        gallery.add_embeddings(rows[4500:], range(4500, 5000), "infrared")
+        gallery.forget("7")
+        entries, vectors = zip(*gallery.embeddings("visible"), strict=True)
+    numbers = [int(entry.id) for batch in entries for entry in batch]
+    assert len(entries) == 2 and numbers == [number for number in range(4500) if number != 7]
+    np.testing.assert_allclose(np.concatenate(vectors), rows[numbers], atol=1e-6)

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -28,6 +28,8 @@ from mid_fast.serving.sources import Embedded, Labels, embed_people, embed_perso
 from mid_fast.settings.modality import MODALITIES, modality_index
 
 log = logging.getLogger(__name__)
+
+_SLOTS_AT_ONCE = 4096
 
 PathLike = str | os.PathLike[str]
 
@@ -101,6 +103,23 @@ class Gallery:
         """All of them, in the order of adding."""
         with self._index.reading():
             return list(self._index.everything().values())
+
+    def embeddings(self, modality: str) -> Iterator[tuple[list[Entry], np.ndarray]]:
+        """That modality's entries with their (n, D) embeddings, some thousands at a time, in the order of adding.
+
+        Example:
+            for entries, vectors in gallery.embeddings("visible"):
+                database.insert([entry.id for entry in entries], vectors)
+        """
+        modality_index(modality)
+        with self._index.reading():
+            last = self._index.last_slot()
+        for first in range(1, last + 1, _SLOTS_AT_ONCE):
+            with self._index.reading():  # no lock is held while the caller works
+                slots, places = self._index.places(modality, range(first, first + _SLOTS_AT_ONCE))
+                entries, vectors = self._index.at(slots.tolist()), self._index.vectors_at(places)
+            if entries:
+                yield [entries[slot] for slot in slots.tolist()], vectors
 
     def add(
         self,
