@@ -1,19 +1,17 @@
 """The manual's examples, executed."""
 
 import json
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
+from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 from mid_fast import evaluate
 from support.trees import write_folders, write_image
 from tests.footage import write_footage
-from tests.helpers import ROOT, TINY
+from tests.helpers import ROOT, TINY, python
 
 
 def blocks(page, language):
@@ -43,9 +41,23 @@ def test_the_example_of_the_ops_page():
     assert names["night"].allclose(names["both"][8:], atol=1e-5)
 
 
-def test_the_guides_commands_run(tmp_path):
+ENGINEERS_PAGES = "guide.md", "search.md", "deploying.md"
+# Runs the pages' commands in one process, which saves importing torch for each. The tiny model's mAP is noise.
+SHELL = """
+import runpy, shlex, sys
+from mid_fast.serving import quantisation
+quantisation.MOST_MAP_LOST = 100
+for line in sys.stdin:
+    python, flag, module, *sys.argv[1:] = shlex.split(line)
+    assert (python, flag) == ("python", "-m")
+    runpy.run_module(module, run_name="__main__")
+"""
+
+
+def test_the_engineers_pages(tmp_path, monkeypatch):
     """With a tiny recipe in place of the default."""
     pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "tiny.yaml").write_text(json.dumps({"base": "small"} | TINY))
     write_folders(tmp_path / "campus")
     write_folders(tmp_path / "depot", test=6, salt="depot")
@@ -53,11 +65,25 @@ def test_the_guides_commands_run(tmp_path):
         write_image(tmp_path / path, path)
     for name, grey in ("day", False), ("night", True):
         write_footage(tmp_path / f"{name}.mp4", grey=grey)
-    script = "".join(blocks("guide.md", "sh")).replace(".train ", ".train --config tiny.yaml ")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    result = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    script = "".join(block for page in ENGINEERS_PAGES for block in blocks(page, "sh"))
+    result = python("-c", SHELL, input=script.replace(".train ", ".train --config tiny.yaml "))
     assert result.returncode == 0, result.stderr
-    assert all((tmp_path / made).exists() for made in ("onnx/infrared.onnx", "answer.html", "site.index"))
+    assert all((tmp_path / made).exists() for made in ("campus-int8/infrared.onnx", "answer.html", "site.index"))
     assert re.search(r"1 +[-\d.]+ +\S*day.mp4#\d+ +gate +2027-01-02 09:30", result.stdout)
-    for code in blocks("guide.md", "python"):
-        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+    names = {}
+    for code in (block for page in ENGINEERS_PAGES for block in blocks(page, "python")):
+        if "qdrant" not in code or find_spec("qdrant_client"):
+            exec(code, names)
+    np.testing.assert_allclose(names["embedding"][0], names["embeddings"][0], atol=1e-5)
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            assert (target := page.parent / file if file else page).exists(), (page, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+                page,
+                anchor,
+            )
