@@ -38,7 +38,7 @@ class CMakeBuild(build_ext):
 
 
 EXPORT = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"]
-VIDEO = ["av>=17"]
+VIDEO = ["av>=19"]  # earlier ones refuse, by default, a title that is not UTF-8
 TIMM = ["timm>=1.0.15"]
 FIGURES = ["scikit-learn>=1.5"]
 ALL = [*EXPORT, *VIDEO, *TIMM, *FIGURES, "tensorboard"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 HEIGHT, WIDTH, FRAMES = 96, 160, 40
+TITLE = "Gate camera"
 TRACKS = {7: range(1, 31), 12: range(11, 41), 3: range(20, 23)}
 
 
@@ -35,10 +36,12 @@ def write_footage(path, grey=False, rotation=0, milliseconds=lambda frame: 100 *
     """Writes the video, and its boxes beside it. `grey` may be the frames that are."""
     av = pytest.importorskip("av")
     with av.open(str(path), "w", options=options) as container:
+        container.metadata["title"] = TITLE
         stream = container.add_stream("libx264", 10, {"crf": "1", "bf": "2", "g": "12"})
-        stream.height, stream.width = (WIDTH, HEIGHT) if rotation % 180 else (HEIGHT, WIDTH)
-        stream.pix_fmt = "yuv444p"
-        stream.codec_context.time_base = Fraction(1, 10 if path.suffix == ".avi" else 1000)  # AVI has a chunk a tick
+        codec = stream.codec_context
+        codec.height, codec.width = (WIDTH, HEIGHT) if rotation % 180 else (HEIGHT, WIDTH)
+        codec.pix_fmt = "yuv444p"
+        codec.time_base = Fraction(1, 10 if path.suffix == ".avi" else 1000)  # AVI has a chunk a tick
         if rotation:
             stream.set_display_rotation(rotation)
         for number in range(1, FRAMES + 1):

@@ -13,7 +13,7 @@ from mid_fast import Encoder, Gallery, index, search
 from mid_fast.data.appearance import colourfulness, modality_of
 from mid_fast.data.boxes import read_boxes
 from mid_fast.runtime.errors import UserError
-from tests.footage import FRAMES, TRACKS, look, mot_rows, picture, write_footage
+from tests.footage import FRAMES, TITLE, TRACKS, look, mot_rows, picture, write_footage
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,14 @@ def assert_finds_each_track(gallery):
 def test_each_track_is_cropped_from_its_own_upright_frames(name, rotation, encoder, tmp_path):
     video, gallery = write_footage(tmp_path / name, rotation=rotation), Gallery(None, encoder)
     assert gallery.add(video, boxes=video.with_suffix(".txt")) == 3
+    assert_finds_each_track(gallery)
+
+
+def test_a_title_that_is_not_utf8_does_no_harm(encoder, tmp_path):
+    video, gallery = write_footage(tmp_path / "a.mp4"), Gallery(None, encoder)
+    assert TITLE.encode() in video.read_bytes()
+    video.write_bytes(video.read_bytes().replace(TITLE.encode(), TITLE.replace("e", "é").encode("latin-1")))
+    gallery.add(video, boxes=video.with_suffix(".txt"))
     assert_finds_each_track(gallery)
 
 

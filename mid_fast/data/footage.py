@@ -48,14 +48,11 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
     try:
         # As a file object, so that no name or playlist is taken for an address to fetch.
-        with (
-            path.open("rb") as file,
-            av.open(file, options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container,
-        ):
+        with path.open("rb") as file, av.open(file, options={"protocol_whitelist": "file"}) as container:
             if not container.streams.video:
                 raise UserError(f"{path} holds no video")
             stream = container.streams.video[0]
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise UserError(f"{path} is truncated, damaged or not a video: {error.strerror}") from None
