@@ -24,6 +24,12 @@ def _initial_filter(in_channels: int, out_channels: int, size: int) -> Tensor:
     return random_weights(out_channels, in_channels, size, size, std=(2 / (out_channels * size * size)) ** 0.5)
 
 
+def _constant_pair(shape: tuple[int, int, int], first: float, second: float) -> Tensor:
+    """(rows, 2, channels). Like `random_weights`, it leaves a tensor without data alone."""
+    pair = torch.empty(shape)
+    return pair if pair.is_meta else pair.copy_(torch.tensor([[first], [second]]))
+
+
 class MACDConv2d(nn.Module):
     """A convolution with spatial bases for each modality and coefficients shared by all (Eq. 5). It has no bias.
 
@@ -138,9 +144,9 @@ class ConvNorm(nn.Module):
         self.size, self.own_norms = size, own_norms
         self.closes_bottleneck = False  # a 1×1 that feeds such a block's sum
         # γ with β, and the mean with the variance: one tensor each halves the small kernels of a step.
-        ones, zeros, rows = [1.0] * out_channels, [0.0] * out_channels, ALL.stop if own_norms else 1
-        self.affine = nn.Parameter(torch.tensor([[ones, zeros]] * rows))
-        self.register_buffer("running", torch.tensor([[zeros, ones]] * rows))
+        shape_of_pair = ALL.stop if own_norms else 1, 2, out_channels
+        self.affine = nn.Parameter(_constant_pair(shape_of_pair, 1.0, 0.0))
+        self.register_buffer("running", _constant_pair(shape_of_pair, 0.0, 1.0))
 
     def norm_rows(self, modalities: slice) -> slice:
         """The rows of `affine` and `running` that serve these modalities."""
