@@ -57,7 +57,7 @@ def test_a_card_older_than_torchs_code_says_which_torch_to_install(monkeypatch):
 LARGE_PARENT = """
 import subprocess, sys
 held = b"x" * 2**31
-child = "import torch; from mid_fast import hardware; print(hardware.peak_memory(torch.device('cpu')))"
+child = "import torch; from mid_fast.runtime import hardware; print(hardware.peak_memory(torch.device('cpu')))"
 subprocess.run([sys.executable, "-c", child], check=True)
 """
 

@@ -23,9 +23,8 @@ def test_the_researchers_page(timm, tmp_path, monkeypatch):
     names = {}
     for code in blocks("research.md", "python"):
         exec(code, names)
-    assert [line["epoch"] for line in names["history"]] == [1, 2] and all(
-        line["centre"] > 0 for line in names["history"]
-    )
+    assert [line["epoch"] for line in names["history"]] == [1, 2]
+    assert all(line["centre"] > 0 for line in names["history"])
     assert names["metrics"]["epoch"] == 2
     assert names["night"].allclose(names["both"][4:], atol=1e-5)
     assert names["mAP"] == pytest.approx((1 / 2 + 1 / 3) / 2)
@@ -59,7 +58,7 @@ def test_the_engineers_pages(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tiny.yaml").write_text(json.dumps({"base": "small"} | TINY))
-    write_folders(tmp_path / "campus")
+    write_folders(tmp_path / "campus", test=6)
     write_folders(tmp_path / "depot", test=6, salt="depot")
     for path in "monday/a.jpg", "monday/b.jpg", "night.png", *(f"depot_crops/{n}.jpg" for n in range(40)):
         write_image(tmp_path / path, path)
@@ -81,9 +80,8 @@ def test_the_engineers_pages(tmp_path, monkeypatch):
 def test_every_link_leads_to_a_page_and_a_heading():
     for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
         for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
-            assert (target := page.parent / file if file else page).exists(), (page, file)
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
-                page,
-                anchor,
-            )
+            anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            assert anchor in anchors, page
