@@ -2,7 +2,9 @@
 
 import math
 import random
+import re
 
+import numpy as np
 import pytest
 
 from mid_fast import UserError
@@ -26,6 +28,8 @@ def mangled(clean, rng):
     for _ in range(rng.randint(1, 3)):
         start = rng.randrange(len(data) + 1)
         end = start + rng.choice([0, 0, 1, 3, 20, 999])
+        if rng.random() < 0.3 and (cells := list(re.finditer(rb"[\w.]+", bytes(data)))):
+            start, end = rng.choice(cells).span()
         data[start:end] = rng.choice([rng.choice(PIECES), rng.choice(PIECES), b"", 2 * data[start:end]])
     return data
 
@@ -41,7 +45,8 @@ def sound_list(path):
 
 
 def sound_boxes(path):
-    tracks = tracks_within(read_boxes(path), (480, 640), path)
+    tracks = tracks_within(boxes := read_boxes(path), (480, 640), path)
+    assert np.isfinite(boxes).all()
     return tracks and all(
         (rows[:, 0] >= 1).all()
         and len(set(rows[:, 0])) == len(rows)
