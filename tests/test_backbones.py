@@ -112,7 +112,7 @@ def test_through_training_resume_the_encoder_adapting_and_export(name, precision
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("timm/vit_tiny_patch16_224", "vit_tiny_patch16_224 is not a CNN that MID can use"),
+        ("timm/vit_tiny_patch16_224", "vit_tiny_patch16_224 is not a CNN that MID can use: .* of any size"),
         ("timm/test_mambaout", "test_mambaout is not a CNN that MID can use"),
         ("timm/resnet19", "timm has no model resnet19"),
         ("timm/resnet18.nonesuch", "cannot make resnet18.nonesuch"),
