@@ -71,7 +71,7 @@ def test_indexing_a_video(contender, footage, model, measure):
 
     def floor():
         with av.open(str(path)) as container:
-            container.streams.video[0].thread_type = "AUTO"
+            container.streams.video[0].codec_context.thread_type = "AUTO"
             sum(1 for _ in container.decode(video=0))
         encoder.encode(crops, "visible")
 
