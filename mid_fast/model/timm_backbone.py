@@ -67,7 +67,7 @@ def _chain(model: Any) -> list[Link]:
     hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in _layers(model)]
     try:
         result = model.forward_features(x := torch.zeros(1, 3, _PROBE_SIZE, _PROBE_SIZE))
-    except (AssertionError, RuntimeError) as error:  # its own message would blame a size that the user never chose
+    except AssertionError as error:  # timm's check of the size, whose message would blame one that the user never chose
         raise ValueError("it does not take images of any size, as a CNN does") from error
     for hook in hooks:
         hook.remove()
@@ -132,7 +132,7 @@ class TimmBackbone(nn.Module):
         refusal = f"backbone: {config.backbone} is not a CNN that MID can use"
         try:
             chain = _chain(self.model)
-        except (ValueError, AttributeError) as error:
+        except (ValueError, RuntimeError, AttributeError) as error:
             raise UserError(f"{refusal}: {error}") from None
         self._links = [link for link in chain if link.stage <= len(config.blocks or range(_LAST_STAGE))]
         self._early_links = [link for link in self._links if link.stage < EARLY_STAGES]
