@@ -42,7 +42,7 @@ VIDEO = ["av>=19"]  # earlier ones refuse, by default, a title that is not UTF-8
 TIMM = ["timm>=1.0.15"]
 FIGURES = ["scikit-learn>=1.5"]
 ALL = [*EXPORT, *VIDEO, *TIMM, *FIGURES, "tensorboard"]
-TEST = [*ALL, "pytest>=8", "pytest-benchmark>=5", "pytest-xdist", "tifffile"]
+TEST = [*ALL, "pytest>=8", "pytest-benchmark>=5", "pytest-xdist", "tifffile", "ml_dtypes"]
 
 setup(
     name="mid_fast",

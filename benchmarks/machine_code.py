@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 
 from mid_fast.kernels.compiling import compile_all
-from support.absent_card import AbsentCard
+from support.absent_gpu import AbsentGPU
 
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;")
 _TENSOR_CORE = re.compile(r"\bHGMMA\.64x(\d+)x(\d+)|\bHMMA\.16(8)(\d+)")  # a warp multiplies 16 rows by n × k
@@ -88,7 +88,7 @@ def _read(compiled):
 
 def machine_code(launches, arch):
     """Each launch's, on sm_`arch`. This process cannot use a real card afterwards."""
-    triton.runtime.driver.set_active(AbsentCard(arch))
+    triton.runtime.driver.set_active(AbsentGPU(arch))
     compile_all(launches)
     compiled = [launch.compile() for launch in launches]
     distinct = {kernel.hash: kernel for kernel in compiled}

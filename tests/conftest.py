@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from mid_fast import _native, ops
+from mid_fast.ops.choice.dispatch import has_triton
+from support.launches import OneTiling
 from support.trees import write_folders
 from tests.helpers import train
 
-GPU = torch.cuda.is_available()
-if not GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -20,17 +19,46 @@ def private_cache(tmp_path_factory):
     os.environ["MID_FAST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(params=["library", pytest.param("cuda", marks=pytest.mark.gpu) if GPU else "interpreter"])
+def pytest_configure():
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+
+ON_TRITON = "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def _triton_device(name):
+    """Skips the test unless Triton runs there."""
+    pytest.importorskip("triton")
+    if name == "interpreter" and torch.cuda.is_available():
+        pytest.skip("the GPU runs the kernels")
+    if name == "cuda" and not has_triton(torch.device("cuda")):
+        pytest.skip("Triton does not run on this GPU")
+    return torch.device("cuda" if name == "cuda" else "cpu")
+
+
+@pytest.fixture(params=ON_TRITON)
+def triton_device(request):
+    """For calling launchers directly. The ops take their reference implementations meanwhile."""
+    with ops.use_kernels("library"):
+        yield _triton_device(request.param)
+
+
+@pytest.fixture
+def triton_gpu():
+    return _triton_device("cuda")
+
+
+@pytest.fixture(params=["library", *ON_TRITON])
 def kernel_device(request):
-    """Runs the test on the plain path and on Triton: on a GPU if there is one, else in the interpreter."""
-    if request.param != "library":
-        pytest.importorskip("triton")
+    """Runs the test on the reference implementations, and on Triton in its first tiling: on a GPU or interpreted.
+
+    A GPU that is too old for Triton runs the reference implementations.
+    """
+    if request.param == "interpreter":
+        _triton_device("interpreter")
     device = torch.device("cuda" if request.param == "cuda" else "cpu")
-    with (
-        ops.use_kernels("library" if request.param == "library" else "custom") as tuner,
-        ops.common.exact_float32(device),
-    ):
-        tuner.frozen = True  # the default tiling, untimed
+    with ops.use_kernels("library" if request.param == "library" else OneTiling(0)), ops.common.exact_float32(device):
         yield device
 
 

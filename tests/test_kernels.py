@@ -60,12 +60,6 @@ def calls(dtype):
     return {name: list(found.values()) for name, found in seen.by_op.items()}
 
 
-@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"])
-def triton_device(request):
-    with ops.use_kernels("library"):  # for the plain versions; the launchers are called directly
-        yield torch.device(request.param)
-
-
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("name", KERNEL_OPS)
 def test_every_tiling_passes_its_check(name, dtype, triton_device):
@@ -104,7 +98,8 @@ def test_a_product_with_64_bit_offsets(name, triton_device, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_convolution_reaches_the_end_of_maps_beyond_32_bits():
+@pytest.mark.real_gpu("speed for 4 GB of maps")
+def test_a_convolution_reaches_the_end_of_maps_beyond_32_bits(triton_gpu):
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GiB of free memory")
     x = torch.zeros(520, 256, 256, 64, dtype=torch.float16, device="cuda").permute(0, 3, 1, 2)

@@ -66,6 +66,7 @@ def test_opcheck(kernel_device):
     torch.library.opcheck(torch.ops.mid_fast.macd_conv2d, (*(x.requires_grad_() for x in inputs), *geometry))
 
 
+@pytest.mark.real_gpu("Inductor")
 def test_autocast_and_compile(device):
     inputs, (stride, padding) = sample(CASES[1], device)
     convolve = partial(ops.macd_conv2d, stride=stride, padding=padding)

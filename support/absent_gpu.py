@@ -1,11 +1,11 @@
-"""Lets Triton compile for a card that is not there."""
+"""Lets Triton compile for a GPU that is not there."""
 
 from typing import NamedTuple
 
 from triton.backends.compiler import GPUTarget
 
 
-class AbsentCard(NamedTuple):
+class AbsentGPU(NamedTuple):
     """As much of a driver as Triton needs to compile. It keeps a cache for each device, so the arch is the device."""
 
     arch: int
