@@ -1,15 +1,11 @@
 """The race between the fused step and the library's, on the plain ops and with a made-up clock."""
 
-from contextlib import contextmanager, nullcontext
-from unittest import mock
-
 import pytest
 import torch
 
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
-from mid_fast.training import graphs as cuda_graphs
 from mid_fast.training.agreement import Probe
 from mid_fast.training.race import Race
 from mid_fast.training.routes import Route
@@ -69,44 +65,44 @@ def test_a_library_step_that_does_not_fit_leaves_the_fused_one(monkeypatch):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Lists the CUDA graphs that a stepper would hold. Capturing one just runs its work."""
+    """The CUDA graphs that are made, each of which says whether it is still held."""
     made = []
 
-    @contextmanager
-    def capturing(graph, **options):
-        assert all(earlier.reset.called for earlier in made)  # they share a stream
-        made.append(graph)
-        yield
+    class Watched(torch.cuda.CUDAGraph):
+        def __init__(self):
+            super().__init__()
+            assert not any(earlier.held for earlier in made)  # they share a stream
+            self.held = True
+            made.append(self)
 
-    for name in "current_device", "current_stream", "Stream":
-        monkeypatch.setattr(torch.cuda, name, mock.Mock())
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch.cuda, "graph", capturing)
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    yield made
-    cuda_graphs._stream.cache_clear()
+        def reset(self):
+            super().reset()
+            self.held = False
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Watched)
+    return made
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_a_gpus_start_leaves_the_state_as_it_was_and_an_error_releases_the_graph(precision, graphs):
     tuner = Tuner("auto")
-    stepper = noise_stepper(tiny_config(backbone="resnet50", precision=precision), "cpu", 6, Route(Fused, tuner))
-    stepper.device = torch.device("cuda")
+    stepper = noise_stepper(tiny_config(backbone="resnet50", precision=precision), "cuda", 6, Route(Fused, tuner))
     before, scale = {name: tensor.clone() for name, tensor in stepper.tensors().items()}, stepper.loss_scale()
     with pytest.raises(KeyboardInterrupt), stepper.prepared():
-        assert len(graphs) == 3 and not graphs[-1].reset.called  # two were timed
-        assert tuner.frozen and set(tuner.choices.values()) <= {"fused", "library"}
+        assert [graph.held for graph in graphs] == [False, False, True]  # two were timed
+        assert tuner.frozen and tuner.choices and "failed" not in tuner.choices.values()
         assert all(torch.equal(tensor, before[name]) for name, tensor in stepper.tensors().items())
         assert stepper.loss_scale() == scale
         stepper.step(0)
+        assert not torch.equal(stepper.totals, before["totals"])
         raise KeyboardInterrupt
-    assert graphs[-1].replay.call_count == graphs[-1].reset.call_count == 1
+    assert not graphs[-1].held
 
 
 COMPILES_AHEAD = """
 import torch, triton
-from support.absent_card import AbsentCard
+from support.absent_gpu import AbsentGPU
 from mid_fast import ops
 from mid_fast.kernels.compiling import compile_all, recorded_launches
 from mid_fast.kernels.launching import Launch, diverted
@@ -115,7 +111,7 @@ from mid_fast.ops.choice.tuner import Tuner
 def work():
     ops.macd_conv2d(torch.ones(2, 16, 5, 5).half(), torch.ones(2, 3, 3, 3), torch.ones(3, 16, 16), 1, 1)
 
-triton.runtime.driver.set_active(AbsentCard(90))
+triton.runtime.driver.set_active(AbsentGPU(90))
 tuner = Tuner("custom", lambda call: 1)
 tuner.on_cpu = True
 with ops.use_kernels(tuner):

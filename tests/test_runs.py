@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -132,11 +131,9 @@ def test_a_whole_run_and_its_resume_on_each_device(device, people, tmp_path):
     assert read_json(resumed / "metrics.json")["epoch"] == 2
 
 
-def test_divergence_between_a_gpus_looks_is_found_late_and_never_saved(device, monkeypatch):
-    stepper = noise_stepper(tiny_config(), device, classes=6)
-    if device.type == "cpu":
-        monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
-        stepper.device = torch.device("cuda")
+@pytest.mark.gpu
+def test_divergence_between_a_gpus_looks_is_found_late_and_never_saved():
+    stepper = noise_stepper(tiny_config(), "cuda", classes=6)
     health, checked_for_saving = Health(stepper, 0), Health(stepper, 0)
     with pytest.raises(UserError, match="stopped being finite by step 50"):
         for step in range(1, 200):

@@ -5,22 +5,18 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from mid_fast import Trainer, UserError
 from mid_fast import train as command
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
-from mid_fast.training import stepper as stepping
 from mid_fast.training.routes import Route
 from support.workload import noise_stepper
 from tests.helpers import TINY, log_of, read_json, same_bits, tiny_config, torchrun
@@ -139,40 +135,9 @@ def test_ctrl_c_is_a_keyboard_interrupt_and_fit_goes_on_from_there(run, people, 
     assert stopped.fit() == read_json(run / "metrics.json")
 
 
-class Recording(TorchDispatchMode):
-    """A CUDA graph on a CPU: a replay runs the same ops on the same memory, and none of the Python around them."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls.append((op, args, kwargs or {}, result := op(*args, **(kwargs or {}))))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        for op, args, kwargs, result in self.calls:
-            for kept, fresh in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
-                if torch.is_tensor(kept) and not op.is_view and kept.data_ptr() != fresh.data_ptr():
-                    kept.data.copy_(fresh)
-
-
-@contextmanager
-def recorded(*works):
-    recordings = [Recording() for _ in works]
-    for recording, work in zip(recordings, works, strict=True):
-        with recording:
-            work()
-    yield [recording.replay for recording in recordings]
-
-
-def test_under_a_graph_a_loss_that_changes_with_time_does_not_freeze(device, monkeypatch, caplog):
+@pytest.mark.gpu
+def test_under_a_graph_a_loss_that_changes_with_time_does_not_freeze(caplog):
     caplog.set_level("INFO", "mid_fast")
-    if device.type == "cpu":
-        monkeypatch.setattr(stepping, "captured", recorded)
-        monkeypatch.setattr(stepping, "on_capture_stream", contextmanager(lambda: iter([None])))
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
 
     def five_steps(graph):
         calls = []
@@ -182,14 +147,13 @@ def test_under_a_graph_a_loss_that_changes_with_time_does_not_freeze(device, mon
             return len(calls) ** 2 * batch.features.square().mean()
 
         config = tiny_config(graph=graph, lr=0.01, kernels="library")
-        stepper = noise_stepper(config, device, 6, losses={"growing": growing})
-        stepper.device = torch.device("cuda")
+        stepper = noise_stepper(config, "cuda", 6, losses={"growing": growing})
         with stepper.prepared():
             for number in range(5):
                 stepper.step(number)
         return torch.tensor(calls), stepper.totals, stepper.tensors()["network.head.norm.weight"]
 
-    torch.testing.assert_close(five_steps(True), five_steps(False), rtol=1e-5 if device.type == "cpu" else 1e-2, atol=0)
+    torch.testing.assert_close(five_steps(True), five_steps(False), rtol=1e-2, atol=0)
     assert caplog.text.count("run without the CUDA graph") == 1
 
 
