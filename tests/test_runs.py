@@ -298,6 +298,7 @@ def test_two_ranks_train_resume_and_evaluate(run, people, tmp_path):
         "--data",
         write_folders(tmp_path / "many", 0, 180, salt="x"),
         "--json",
+        "--device=cpu",  # two processes would need two GPUs
     )
     one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
     assert json.loads(torchrun(*evaluate).stdout) == json.loads(python(*evaluate, env=one_thread).stdout)
