@@ -17,7 +17,8 @@ from mid_fast.ops.choice.bounds import close
 from mid_fast.ops.choice.tuner import Contest, Tuner
 from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError
-from tests.helpers import ROOT, python, without_interpreter
+from support import emulated_gpu
+from tests.helpers import ROOT, TINY, flags, python, without_interpreter
 
 pytest.importorskip("triton")
 
@@ -112,13 +113,23 @@ def test_a_cuda_kernel_that_disagrees_with_the_cpu_is_reported_and_not_used(op, 
         serves("custom")
 
 
-def test_a_gpu_without_a_c_compiler_says_what_to_install(caplog, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    assert dispatch.has_triton.__wrapped__(torch.device("cuda"))
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CC", raising=False)
-    assert not dispatch.has_triton.__wrapped__(torch.device("cuda"))
-    assert "apt install gcc" in caplog.text
+WITHOUT_TRITON = """
+import sys, torch
+from support import emulated_gpu
+emulated_gpu.install(90)
+import triton
+from mid_fast import train
+triton.runtime.driver.set_active(None)  # so that it looks for a driver, and finds none
+train.main(sys.argv[1:])
+"""
+
+
+def test_where_triton_cannot_start_auto_says_so_and_trains_on_cudnn(people, tmp_path):
+    if obstacle := emulated_gpu.obstacle():
+        pytest.skip(obstacle)
+    result = python("-c", WITHOUT_TRITON, *flags(TINY | {"device": "cuda", "data": people, "out": tmp_path}), cwd=ROOT)
+    assert result.returncode == 0 and (tmp_path / "metrics.json").exists(), result.stderr
+    assert result.stderr.count("Triton cannot start") == 1 and "Traceback" not in result.stderr
 
 
 def test_triton_kernels_compile_with_tensor_cores_and_no_spills():

@@ -2,8 +2,6 @@
 
 import functools
 import logging
-import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -51,13 +49,17 @@ def has_triton(device: torch.device) -> bool:
     """Whether Triton can compile and run kernels for that device."""
     if device.type != "cuda" or not find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 8:
         return False
-    if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        return True
-    logging.getLogger(__name__).warning(
-        "Triton needs a C compiler and none was found, so mid_fast uses the slower library kernels. "
-        "Install one (Debian, Ubuntu: apt install gcc), or name yours in CC."
-    )
-    return False
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()  # builds and loads Triton's own C module
+    except Exception as error:  # of any kind, down to a failed assertion
+        logging.getLogger(__name__).warning(
+            "Triton cannot start (%s), so mid_fast uses cuDNN, which is slower. Triton needs a C compiler, Python.h "
+            "(Debian, Ubuntu: apt install gcc python3-dev) and a libcuda.so.1 that `ldconfig -p` lists, or whose "
+            "folder is in TRITON_LIBCUDA_PATH.",
+            " ".join(str(error).split()),
+        )
+        return False
+    return True
 
 
 def uses_triton(device: torch.device) -> bool:
