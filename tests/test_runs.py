@@ -131,6 +131,14 @@ def test_a_whole_run_and_its_resume_on_each_device(device, people, tmp_path):
     assert read_json(resumed / "metrics.json")["epoch"] == 2
 
 
+def test_the_first_progress_line_has_a_loss_and_the_peak_memory(device, people, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "mid_fast")
+    monkeypatch.setattr("mid_fast.training.journal._SECONDS_TO_FIRST_LINE", 0)
+    for first_step, more in (1, ("--epochs", 1)), (4, ("--resume",)):
+        train(people, tmp_path, "--device", device, "--kernels", "library", *more)
+        assert re.search(rf"step {first_step}/\d: loss \d+\.\d+, .*\d GiB at most", caplog.text)
+
+
 @pytest.mark.gpu
 def test_divergence_between_a_gpus_looks_is_found_late_and_never_saved():
     stepper = noise_stepper(tiny_config(), "cuda", classes=6)
@@ -248,7 +256,7 @@ def test_a_piped_run_shows_its_speed_time_left_and_peak_memory(people, tmp_path,
     caplog.set_level("INFO", "mid_fast")
     monkeypatch.setattr("mid_fast.training.journal._SECONDS_BETWEEN_LINES", 0)
     run = train(people, tmp_path)
-    assert re.search(r"step 2/6: loss [\d.]+, [\d.]+ images/s, \d+:\d\d left", caplog.text)
+    assert re.search(r"step 2/6: loss [\d.]+, [\d.]+ images/s, [\d.]+ GiB at most, \d+:\d\d left", caplog.text)
     assert re.search(r"epoch 1/2: .* GiB at most", caplog.text)
     assert 0.1 < log_of(run)[0]["peak_gib"] < 100
 

@@ -17,9 +17,8 @@ class Health:
 
     def __init__(self, stepper: Stepper, step: int) -> None:
         self._stepper, self._totals, self._on_gpu = stepper, stepper.totals, stepper.device.type == "cuda"
-        self._every = _STEPS_BETWEEN_LOOKS if self._on_gpu else 1
         self._pending: tuple[int, Tensor, torch.cuda.Event] | None = None
-        self.loss = float("nan")  # the network's, over the last steps seen
+        self.loss = math.nan  # the network's, over the last steps seen; known from the first step on
         self.restart(step)
 
     def restart(self, step: int) -> None:
@@ -28,10 +27,10 @@ class Health:
 
     def after(self, step: int) -> None:
         """Call it after each step. It raises once it sees that the run has failed."""
-        if step % self._every:
+        if not self._on_gpu or math.isnan(self.loss):  # a GPU is waited for once, so that there is a loss to show
+            self._judge(step, self._totals.to("cpu", copy=True))
             return
-        if not self._on_gpu:
-            self._judge(step, self._totals.clone())
+        if step % _STEPS_BETWEEN_LOOKS:
             return
         if self._pending:
             # The device is many steps past this, or soon will be: it never idles, and the host cannot run away.

@@ -67,9 +67,14 @@ class Journal:
         if self._board:
             self._board.close()
 
+    def _peak_memory_gib(self) -> float:
+        return hardware.peak_memory(self._stepper.device) / 2**30
+
     def step_done(self, loss: float) -> None:
         """Moves the progress bar or, with no terminal, prints a line now and then."""
-        self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        if self._step == self._first_step:  # later steps need no more, and asking takes time
+            self._peak_gib = self._peak_memory_gib()
+        self._bar.set_postfix_str(f"loss {loss:.3f}, {self._peak_gib:.1f} GiB at most", refresh=False)
         self._bar.update(self._images)
         self._step += 1
         if self._bar.n == self._bar.total:  # before the scoring prints anything
@@ -82,9 +87,8 @@ class Journal:
         if self._bar.disable and now - then >= wait:
             total, pace = self._config.epochs * self._stepper.steps_per_epoch, (now - then) / (self._step - since)
             left = tqdm.format_interval(pace * (total - self._step))
-            log.info(
-                "step %d/%d: loss %.3f, %.1f images/s, %s left", self._step, total, loss, self._images / pace, left
-            )
+            speed = f"{self._images / pace:.1f} images/s, {self._peak_memory_gib():.1f} GiB at most"
+            log.info("step %d/%d: loss %.3f, %s, %s left", self._step, total, loss, speed, left)
             self._reported = self._step, now
 
     def epoch_done(self, epoch: int, seconds: float, validation_map: float | None) -> dict[str, Any]:
@@ -93,7 +97,7 @@ class Journal:
         means = self._stepper.by_name(self._stepper.totals / steps)
         loss, speed, ratios = means["loss"], steps * self._images / seconds, means.pop("ratios")
         scalars = {"train_seconds": seconds, "images_per_second": speed, **means}
-        scalars["peak_gib"] = hardware.peak_memory(self._stepper.device) / 2**30
+        scalars["peak_gib"] = self._peak_gib = self._peak_memory_gib()
         text = f"epoch {epoch}/{epochs}: loss {loss:.3f}, {speed:.0f} images/s, {scalars['peak_gib']:.1f} GiB at most"
         text += "".join(f", {name} {means[name]:.3g}" for name in self._stepper.extra_losses.names)
         if validation_map is not None:
