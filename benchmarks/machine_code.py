@@ -31,6 +31,7 @@ class Stretch(NamedTuple):
 class MachineCode(NamedTuple):
     registers: int
     spills: int
+    serialised: bool  # ptxas waits for each `wgmma` before it issues the next (its warnings C7510 to C7515)
     shared_bytes: int
     tensor_cores: str | None
     pipelined: bool
@@ -66,6 +67,12 @@ def main_loops(lines):
     return instructions, loops
 
 
+def _serialised(ptx, instructions):
+    """Only the last `wgmma` of each group that the PTX commits should signal the scoreboard, and here all do."""
+    signals = ["gsb0" in instruction for instruction in instructions if "HGMMA" in instruction]
+    return all(signals) and ptx.count("wgmma.mma_async") > ptx.count("wgmma.commit_group")
+
+
 def _read(compiled):
     tools = triton.knobs.nvidia
     with tempfile.TemporaryDirectory() as folder:
@@ -78,6 +85,7 @@ def _read(compiled):
     return MachineCode(
         registers=int(re.search(r"REG:(\d+)", usage)[1]),
         spills=len(re.findall(r"\b(?:STL|LDL)\b", text)),
+        serialised=_serialised(compiled.asm["ptx"], instructions),
         shared_bytes=compiled.metadata.shared,
         tensor_cores=tensor_core and ("wgmma" if tensor_core[1] else "mma"),
         pipelined="LDGSTS" in text,
