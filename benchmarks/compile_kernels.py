@@ -12,7 +12,7 @@ import sys
 import torch
 from torch.utils._pytree import tree_map
 
-from benchmarks.machine_code import machine_code
+from benchmarks.machine_code import compile_for, machine_code
 from mid_fast import ops
 from mid_fast.kernels.compiling import Buffer, recorded_launches
 from mid_fast.model.backends.fused import Fused
@@ -50,14 +50,15 @@ def variant(launch):
 
 
 def main(everything):
-    if everything:
-        precisions = "bfloat16", "float16", "float32"
-        launches = [each for index in range(most_tilings()) for each in launches_in(OneTiling(index), precisions)]
-    else:
-        launches = list({variant(launch): launch for launch in launches_in(OneTiling(0), ["bfloat16"])}.values())
     for arch in 80, 90:
+        compile_for(arch)
+        if everything:
+            precisions = "bfloat16", "float16", "float32"
+            launches = [each for index in range(most_tilings()) for each in launches_in(OneTiling(index), precisions)]
+        else:
+            launches = list({variant(launch): launch for launch in launches_in(OneTiling(0), ["bfloat16"])}.values())
         lines = {}
-        for launch, code in zip(launches, machine_code(launches, arch), strict=True):
+        for launch, code in zip(launches, machine_code(launches), strict=True):
             constants = {name: str(arguments(launch)[name]) for name in launch.options}
             about = {"kernel": kernel_name(launch), "arch": arch, "variant": variant(launch), "constants": constants}
             lines[json.dumps(about | code._asdict())] = None

@@ -2,8 +2,9 @@
 
     python -m benchmarks.count [--json] [--launches]
 
-A launch costs 2 µs and the largest of three times: its tensors' bytes at the memory's rate, its arithmetic at the rated
-speed and, for our products, its sm_90 instructions at one for each scheduler and cycle. Each op takes its best tiling.
+A launch costs 2 µs and the largest of four times: its tensors' bytes at the memory's rate; its arithmetic at the rated
+speed; and for our GEMMs, the bytes that their tiles move through L2, and their sm_90 instructions at one for each
+scheduler and cycle. A GEMM's last wave costs as much as a full one. Each op takes its cheapest tiling.
 """
 
 import argparse
@@ -18,18 +19,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.machine_code import machine_code
+from benchmarks.machine_code import compile_for, machine_code
 from benchmarks.products import work_of
 from benchmarks.step import TINY
 from mid_fast.kernels.compiling import Buffer, recorded_launches
 from mid_fast.model.backends.fused import Fused
+from mid_fast.ops.choice.tuner import Tuner, signature
 from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
 from support.launches import OneTiling, arguments, kernel_name
 from support.workload import noise_stepper
 
 # The SXM card's data sheet, a second. Three TF32 products, at half the 16-bit rate, make one of float32.
-BYTES, INSTRUCTIONS = 3.35e12, 132 * 4 * 1.98e9
+MULTIPROCESSORS = 132
+BYTES, INSTRUCTIONS = 3.35e12, MULTIPROCESSORS * 4 * 1.98e9
+L2_BYTES = 7e12  # an estimate, since no data sheet has it
 FLOPS = {"16-bit": 989e12, "tf32x3": 989e12 / 6, "float32": 67e12}
 LAUNCH_SECONDS = 2e-6
 _TENSORS_A_LAUNCH = 48  # torch's _foreach and fused optimiser kernels take from 36 to 64
@@ -41,10 +45,15 @@ class Cost(NamedTuple):
     arithmetic: float = 0  # seconds
     instructions: float = 0
     detail: str = ""
+    l2_bytes: float = 0
+
+    @property
+    def times(self):
+        return self.nbytes / BYTES, self.l2_bytes / L2_BYTES, self.arithmetic, self.instructions
 
     @property
     def seconds(self):
-        return LAUNCH_SECONDS + max(self.nbytes / BYTES, self.arithmetic, self.instructions)
+        return LAUNCH_SECONDS + max(self.times)
 
 
 def _bytes(values):
@@ -93,49 +102,69 @@ class EveryTiling(OneTiling):
 
     def __init__(self):
         super().__init__(0)
-        self.calls = []
+        self.calls = {}
 
     def call(self, contest, args):
-        self.calls.append([])
+        tilings = self.calls[signature(contest.name, args)] = []
         for tiling in contest.tilings:
             with recorded_launches() as launches:
                 result = tiling(*args)
-            self.calls[-1].append(launches)
+            tilings.append(launches)
         return result
 
 
+def _buffer_bytes(values):
+    buffers = {(leaf.address, leaf.nbytes) for leaf in tree_leaves(values) if isinstance(leaf, Buffer)}
+    return sum(nbytes for _, nbytes in buffers)
+
+
 def _cost(launch, code):
-    buffers = {(leaf.address, leaf.nbytes) for leaf in tree_leaves(launch.args) if isinstance(leaf, Buffer)}
-    cost, named = Cost(kernel_name(launch), sum(nbytes for _, nbytes in buffers)), arguments(launch)
-    if not (work := work_of(cost.kind, named, launch.grid)):
-        return cost._replace(detail=f"grid {launch.grid}")
-    cost = cost._replace(arithmetic=work.flops / FLOPS[work.rate])
+    kind, named = kernel_name(launch), arguments(launch)
+    nbytes = _buffer_bytes(launch.args)
+    if not (work := work_of(kind, named, launch.grid)):
+        return Cost(kind, nbytes, detail=f"grid {launch.grid}")
     if not code:
-        return cost
-    (m, n, k), warps = named["blocks"][:3], named["num_warps"]
+        return Cost(kind, nbytes, work.flops / FLOPS[work.rate])
+    (m, n, k), warps, programs = named["blocks"][:3], named["num_warps"], math.prod(launch.grid)
+    waves = math.ceil(programs / MULTIPROCESSORS) * MULTIPROCESSORS / programs  # what idle multiprocessors add
     products = m * (work.depth or n * k) * work.trips * (3 if work.rate == "tf32x3" else 1)
-    issued = math.prod(launch.grid) * warps * code.instructions(products / warps)
+    issued = programs * warps * code.instructions(products / warps)
+    loaded = programs * work.trips * (work.loaded or (m + n) * k) * work.operands[0].dtype.itemsize
     sizes = " + ".join(str(stretch.instructions) for stretch in (code.straight, *code.loops))
     detail = (
         f"{work.detail}, grid {launch.grid} of {m}×{n}×{k}/{warps}: {sizes} instructions, {code.registers} registers"
     )
-    return cost._replace(instructions=issued / INSTRUCTIONS, detail=detail)
+    times = waves * work.flops / FLOPS[work.rate], waves * issued / INSTRUCTIONS
+    return Cost(kind, nbytes, *times, detail, loaded + nbytes - _buffer_bytes(work.operands))
+
+
+def _costs(launches):
+    """By each launch's identity."""
+    gemms = [launch for launch in launches if "blocks" in launch.options]
+    codes = dict(zip(map(id, gemms), machine_code(gemms), strict=True))
+    return {id(launch): _cost(launch, codes.get(id(launch))) for launch in launches}
+
+
+def _cheapest_tilings(config):
+    """As a tuner's choices. Of tilings that take the same time, the one with the least L2 traffic."""
+    noise_stepper(config, route=Route(Fused, tuner := EveryTiling())).step(0)
+    costs = _costs([launch for tilings in tuner.calls.values() for tiling in tilings for launch in tiling])
+
+    def price(tiling):
+        return [sum(getattr(costs[id(launch)], name) for launch in tiling) for name in ("seconds", "l2_bytes")]
+
+    return {key: min(range(len(each)), key=lambda index: price(each[index])) for key, each in tuner.calls.items()}
 
 
 def count(config):
     """The cost of every launch of a step."""
-    tuner = EveryTiling()
+    compile_for(90)
+    tuner = Tuner("custom")
+    tuner.choices, tuner.on_cpu = _cheapest_tilings(config), True
     stepper = noise_stepper(config, route=Route(Fused, tuner))
-    with TorchLaunches() as others:
+    with recorded_launches() as launches, TorchLaunches() as others:
         stepper.step(0)
-    launches = [launch for call in tuner.calls for tiling in call for launch in tiling]
-    products = [launch for launch in launches if "blocks" in launch.options]
-    codes = dict(zip(map(id, products), machine_code(products, 90), strict=True))
-    costs = []
-    for call in tuner.calls:
-        tilings = [[_cost(launch, codes.get(id(launch))) for launch in tiling] for tiling in call]
-        costs += min(tilings, key=lambda each: (sum(c.seconds for c in each), sum(c.instructions for c in each)))
-    return costs + others.costs
+    return [*_costs(launches).values(), *others.costs]
 
 
 def summary(costs):
@@ -143,8 +172,10 @@ def summary(costs):
     return {
         "ms": 1000 * sum(cost.seconds for cost in costs),
         "gigabytes": sum(cost.nbytes for cost in costs) / 1e9,
+        "l2_gigabytes": sum(cost.l2_bytes for cost in costs) / 1e9,
         "launches": len(costs),
         "bytes_ms": 1000 * sum(cost.nbytes for cost in costs) / BYTES,
+        "l2_ms": 1000 * sum(cost.l2_bytes for cost in costs) / L2_BYTES,
         "arithmetic_ms": 1000 * sum(cost.arithmetic for cost in costs),
         "instructions_ms": 1000 * sum(cost.instructions for cost in costs),
         "instruction_share": sum(cost.instructions for cost in costs) / floor,  # of the larger of the other two
@@ -168,8 +199,8 @@ def main():
     args = parser.parse_args()
     costs = count(Config(precision="bfloat16", weights="random", **(TINY if args.tiny else {})))
     if args.launches:
-        rows = [(c.kind, 1e6 * c.nbytes / BYTES, 1e6 * c.arithmetic, 1e6 * c.instructions, c.detail) for c in costs]
-        print(tabulate(rows, ["kind", "bytes", "arithmetic", "instructions", ""], floatfmt=".1f"))
+        rows = [(cost.kind, *(1e6 * seconds for seconds in cost.times), cost.detail) for cost in costs]
+        print(tabulate(rows, ["kind", "bytes", "L2", "arithmetic", "instructions", ""], floatfmt=".1f"))
     total = report(costs)
     if args.json:
         print(json.dumps(total))

@@ -94,9 +94,13 @@ def _read(compiled):
     )
 
 
-def machine_code(launches, arch):
-    """Each launch's, on sm_`arch`. This process cannot use a real card afterwards."""
+def compile_for(arch):
+    """Launchers then tile for sm_`arch`, and kernels compile for it. This process cannot use a real GPU afterwards."""
     triton.runtime.driver.set_active(AbsentGPU(arch))
+
+
+def machine_code(launches):
+    """Each launch's."""
     compile_all(launches)
     compiled = [launch.compile() for launch in launches]
     distinct = {kernel.hash: kernel for kernel in compiled}

@@ -1,4 +1,4 @@
-"""The arithmetic of each product kernel, and the trips of its main loops, from a launch's arguments."""
+"""The arithmetic of each GEMM kernel, and the trips and loads of its main loops, from a launch's arguments."""
 
 from math import ceil
 from typing import NamedTuple
@@ -7,63 +7,71 @@ from typing import NamedTuple
 class Work(NamedTuple):
     flops: float
     trips: float  # of the main loops together, for the average program
+    operands: tuple  # the buffers that those loops load, tile by tile
     detail: str
     rate: str = "16-bit"
     depth: int | None = None  # the products that a trip makes for each row of its tile, if not the tile's n × k
+    loaded: int | None = None  # the elements that a trip loads, if not the tile's (m + n) × k
 
 
 def _elements(buffer):
     return buffer.nbytes // buffer.dtype.itemsize
 
 
-def _convolution(shape, outputs, trips):
-    depth = shape.S**2 * shape.CIN * shape.STACK
-    return Work(2 * _elements(outputs) * depth, trips, f"{shape.CIN}→{shape.COUT} {shape.S}×{shape.S}/{shape.STRIDE}")
+def _convolution(shape, outputs, trips, *operands):
+    flops = 2 * _elements(outputs) * shape.S**2 * shape.CIN * shape.STACK
+    return Work(flops, trips, operands, f"{shape.CIN}→{shape.COUT} {shape.S}×{shape.S}/{shape.STRIDE}")
+
+
+def _sum_of_gemms(named, output, depths, *operands):
+    trips = sum(ceil(depth / named["blocks"].K) for depth in depths)
+    return Work(2 * _elements(output) * sum(depths), trips, operands, f"{depths}→{named['N']}")
 
 
 def work_of(kind, named, grid):
     """None for a kernel that multiplies no matrices."""
     shape, step = named.get("shape"), named["blocks"].K if "blocks" in named else None
+    trips_over_pixels = "share" in named and ceil(named["pixels"] / step) / grid[1]
     match kind:
         case "conv_forward":
             spans = shape.S if (shape.PAD, shape.STACK) == (0, 1) else shape.S**2 * shape.STACK
             span = shape.S**2 * shape.CIN * shape.STACK / spans
-            return _convolution(shape, named["y"], spans * ceil(span / step))
+            return _convolution(shape, named["y"], spans * ceil(span / step), named["x"], named["filters"])
         case "conv_input_grad":
-            return _convolution(shape, named["grad"], (shape.S / shape.STRIDE) ** 2 * ceil(shape.COUT / step))
+            trips = (shape.S / shape.STRIDE) ** 2 * ceil(shape.COUT / step)
+            return _convolution(shape, named["grad"], trips, named["grad"], named["filters"])
         case "conv_filter_grad":
-            return _convolution(shape, named["grad"], ceil(named["pixels"] / step) / grid[1])
+            return _convolution(shape, named["grad"], trips_over_pixels, named["grad"], named["x"])
         case "pixel_moments":
-            flops = 2 * _elements(named["left"]) * (named["N"] + 1)
-            return Work(
-                flops,
-                ceil(named["pixels"] / step) / grid[1],
-                f"{named['M']}×{named['N']}",
-                depth=(named["blocks"].N + 16) * step,
-            )
+            flops, operands = 2 * _elements(named["left"]) * (named["N"] + 1), (named["left"], named["right"])
+            depth = (named["blocks"].N + 16) * step
+            return Work(flops, trips_over_pixels, operands, f"{named['M']}×{named['N']}", depth=depth)
         case "gram_join":
-            depths = [named["K"], *[named["SHORTCUT_K"]] * (named["shortcut"].filters is not None)]
-            flops = 2 * _elements(named["result"].out) * sum(depths)
-            return Work(flops, sum(ceil(depth / step) for depth in depths), f"{depths}→{named['N']}")
+            terms = [term for term in (named["main"], named["shortcut"]) if term.filters]
+            operands = [operand for term in terms for operand in term[:2]]
+            return _sum_of_gemms(named, named["result"].out, [named["K"], named["SHORTCUT_K"]][: len(terms)], *operands)
         case "gram_input_grad":
-            depths = [named["N"], named["K"]]
-            flops = 2 * _elements(named["out"]) * sum(depths)
-            return Work(flops, sum(ceil(depth / step) for depth in depths), f"{depths}→{named['N']}")
+            operands = map(named.get, ("grad", "x", "filters", "correction"))
+            return _sum_of_gemms(named, named["out"], [named["N"], named["K"]], *operands)
         case "seam_forward":
-            sides = named["NARROW"] + named["SHORTCUT"] * (named["shortcut"].filters is not None) + named["NEXT"]
+            filters = named["main"].filters, named["shortcut"].filters, named["filters"]
+            sides = named["NARROW"] + named["SHORTCUT"] * bool(filters[1]) + named["NEXT"]
             flops, columns = 2 * _elements(named["result"].out) * sides, named["blocks"].N
-            return Work(flops, ceil(named["WIDE"] / columns), f"{named['WIDE']}→{named['NEXT']}", depth=columns * sides)
+            work = Work(flops, ceil(named["WIDE"] / columns), filters, f"{named['WIDE']}→{named['NEXT']}")
+            return work._replace(depth=columns * sides, loaded=columns * sides)
         case "seam_grad":
-            sides, trips = 2 * shape.COUT + named["NARROW"], ceil(named["pixels"] / step) / grid[1]
+            sides = 2 * shape.COUT + named["NARROW"]
             flops = 2 * _elements(named["out"]) * (sides + 1)
-            return Work(flops, trips, f"{shape.CIN}→{shape.COUT}", depth=(sides + 16) * step)
+            work = Work(flops, trips_over_pixels, (named["d_y"], named["x"]), f"{shape.CIN}→{shape.COUT}")
+            return work._replace(depth=(sides + 16) * step, loaded=sides * step)
         case "gram_norm":
             flops = 2 * _elements(named["out"].covariance) * named["CIN"]
-            return Work(flops, ceil(named["CIN"] / step), f"{named['CIN']}→{named['COUT']}", "tf32x3")
+            operands = named["weight"], named["moments"].products
+            return Work(flops, ceil(named["CIN"] / step), operands, f"{named['CIN']}→{named['COUT']}", "tf32x3")
         case "fold_filters":
-            return Work(2 * _elements(named["filters"]) * named["K"], 0, "", "float32")
+            return Work(2 * _elements(named["filters"]) * named["K"], 0, (), "", "float32")
         case "fold_filters_grad":
-            return Work(4 * _elements(named["grad"]) * named["K"], 0, "", "float32")
+            return Work(4 * _elements(named["grad"]) * named["K"], 0, (), "", "float32")
     if step:
-        raise ValueError(f"the count has no rule for the product {kind}")
+        raise ValueError(f"the count has no rule for the GEMM {kind}")
     return None
