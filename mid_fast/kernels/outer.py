@@ -92,16 +92,12 @@ def conv_filter_grad_kernel(
     if shape.STACK > 1:
         b += n // shape.CIN % shape.STACK * part_size
 
-    # A ragged last trip goes first and by itself, so that the loop has no pixel to test against the end.
-    total, whole = tl.zeros((blocks.M, blocks.N), tl.float32), count // blocks.K * blocks.K
-    if whole < count:
-        live = whole + k < count
-        g = tl.load(a + whole.to(blocks.INDEX) * shape.COUT, live & below(m, shape.COUT), 0.0)
-        values = _load_under_taps(b, first + whole + k, down, across, live & below(n, N), shape, blocks.INDEX)
-        total = tl.dot(tl.trans(g), values, total, input_precision=blocks.PRECISION)
-    for done in range(0, whole, blocks.K):
-        g = tl.load(a + tl.cast(done, blocks.INDEX) * shape.COUT, below(m, shape.COUT), 0.0)
-        values = _load_under_taps(b, first + done + k, down, across, below(n, N), shape, blocks.INDEX)
+    # Every trip is masked. A ragged one by itself, outside the loop, would make ptxas serialise all the `wgmma`s.
+    total = tl.zeros((blocks.M, blocks.N), tl.float32)
+    for done in range(0, count, blocks.K):
+        live = k < count - done
+        g = tl.load(a + tl.cast(done, blocks.INDEX) * shape.COUT, live & below(m, shape.COUT), 0.0)
+        values = _load_under_taps(b, first + done + k, down, across, live & below(n, N), shape, blocks.INDEX)
         total = tl.dot(tl.trans(g), values, total, input_precision=blocks.PRECISION)
     store_part(out, part, total, tl.trans(m), n, shape.COUT, N)
 

@@ -123,7 +123,8 @@ def seam_grad_kernel(
         gated = rounded_for(result.grad, tl.where(values > 0, total, 0.0))
         store_tile(result.grad, gated, across, c, WIDE)
         products = tl.dot(gated, load_operand(x, down, k, NARROW), products)
-        sums = add_column_sums(sums, gated, blocks.PRECISION)
+        # Using the sums ends the trip with one wait for its `wgmma`s. Without it, ptxas waits after each of them.
+        sums = tl.fma(add_column_sums(sums, gated, blocks.PRECISION), 1.0, 0.0)
     tl.store(result.d_filters + part * (NEXT * WIDE) + (n * WIDE + c), d_filters, below(n, NEXT) & below(c, WIDE))
     store_part(result.products, part, products, c, k, WIDE, NARROW)
     store_column_sums(result.sums, part, sums, c, WIDE)
