@@ -1,4 +1,4 @@
-"""What the kernels and their plain versions pass around. This module alone imports without Triton.
+"""What the kernels and their plain versions pass around. It imports without Triton.
 
 Maps are (N, C, H, W) to torch and rows of channels, NHWC, to the kernels. A batch is G equal *groups* of images, each
 with its own filters or its own norm; an operand with G = 1 is shared by all.

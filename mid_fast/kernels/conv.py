@@ -74,7 +74,7 @@ def load_bypass(bypass: tl.tensor, rows: Rows, n: tl.tensor, STRIDE: tl.constexp
 
 @jit_product
 def conv_input_grad_kernel(
-    grad: tl.tensor, filters: tl.tensor, bypass: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tensor,
+    grad: tl.tensor, filters: tl.tensor, bypass: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tuple,
     pixels: tl.int32, filter_groups: tl.int32, norm_groups: tl.int32,
     BYPASS_STRIDE: tl.constexpr, shape: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip

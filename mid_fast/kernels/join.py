@@ -64,7 +64,7 @@ def gram_join(main: Term, shortcut: Term, *, tiling: Tiling) -> Activation:
 @jit_product
 def gram_input_grad_kernel(
     grad: tl.tensor, x: tl.tensor, filters: tl.tensor, correction: tl.tensor, gate: Gate,
-    out: tl.tensor, partials: tl.tensor, pixels: tl.int32, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,
+    out: tl.tensor, partials: tl.tuple, pixels: tl.int32, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = (D A + [X, 1] · correction / BOOST) ∘ (the ReLU's input > 0), with the sums of `store_gated`."""
     tile, start = program_tile(N, blocks)

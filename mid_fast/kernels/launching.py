@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor, dtype
 from torch.utils._pytree import tree_map
 
+from mid_fast.kernels import hints
+
 T = TypeVar("T")
 
 
@@ -61,7 +63,7 @@ def dense(value: T) -> T:
 def new_maps(like: Tensor, shape: Sequence[int], kind: dtype | None = None) -> Tensor:
     """Uninitialised (N, C, H, W) maps, laid out as NHWC."""
     n, c, h, w = shape
-    return like.new_empty((n, h, w, c), dtype=kind).permute(0, 3, 1, 2)
+    return hints.current.allocate(like, (n, h, w, c), kind or like.dtype).permute(0, 3, 1, 2)
 
 
 def pixel_count(maps: Tensor) -> int:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mid_fast.kernels import hints
 from mid_fast.kernels.bundles import FLOOR_SAMPLES, Activation, Gate, Gated, Lowered, Normed
 from mid_fast.kernels.launching import dense, group_count, launch, new_maps, pixel_count
 from mid_fast.kernels.statistics import finish_gate, finish_stats, new_gate_partials, new_partials
@@ -89,7 +90,7 @@ def norm_act_kernel(
 
 def new_activation(like: Tensor, count: int, masked: bool) -> Activation:
     """For the pixels of `like`, with `count` channels."""
-    mask = like.new_empty((pixel_count(like), triton.cdiv(count, 8)), dtype=torch.uint8) if masked else None
+    mask = hints.current.allocate(like, (pixel_count(like), triton.cdiv(count, 8)), torch.uint8) if masked else None
     return Activation(new_maps(like, (len(like), count, *like.shape[2:])), mask)
 
 
@@ -102,7 +103,7 @@ def norm_act(x: Normed, shortcut: Normed | None) -> Activation:
 
 @jit_pass
 def gate_grad_kernel(
-    grad: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tensor, pixels: tl.int32,
+    grad: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tuple, pixels: tl.int32,
     C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """g = grad ∘ (the ReLU's input > 0), with Σ g and Σ g ∘ (raw − mean), where no product's epilogue can do it."""

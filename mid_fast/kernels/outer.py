@@ -1,6 +1,6 @@
 """Products that sum over pixels: a filter's gradient, and the moments behind a Gram matrix.
 
-The sum is split into shares, enough to fill the card, whose parts are then added in order: atomics would not repeat.
+The sum is split into shares, enough to fill the card, whose parts `sums.py` then adds.
 """
 
 import itertools
@@ -14,13 +14,14 @@ from torch import Tensor
 from mid_fast.kernels.bundles import Moments, Window
 from mid_fast.kernels.launching import dense, launch, pixel_count
 from mid_fast.kernels.products import ConvShape, jit_product, program_tile
+from mid_fast.kernels.sums import add_parts
 from mid_fast.kernels.tiles import below, channels
-from mid_fast.kernels.tiling import Tiling, fit, tilings
+from mid_fast.kernels.tiling import LARGE, Tiling, fit, tilings
 
 _WAVE = 132  # the programs that run side by side: one on each of an H100's multiprocessors
 _LEAST_FILL = 0.8
 _LEAST_TRIPS = 4
-_ADDED_AT_ONCE = 4096
+_TILINGS = Tiling(128, 128, 64, 8, 4), Tiling(128, 64, 64, 4, 4), LARGE
 
 
 @triton.jit
@@ -125,26 +126,6 @@ def pixel_moments_kernel(
         store_column_sums(out.sums, part, sums, m, M)
 
 
-@triton.jit
-def add_parts_kernel(
-    parts: tl.tuple, results: tl.tuple, counts: tl.tuple, GROUPS: tl.constexpr, SIZES: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """results[i][group] = Σ parts[i][group, part], over counts[i] parts. The programs take the results in turn."""
-    program = tl.program_id(0).to(tl.int64)
-    for i in tl.static_range(len(parts)):
-        blocks = (SIZES[i] + WIDTH - 1) // WIDTH
-        if (program >= 0) & (program < GROUPS[i] * blocks):
-            group, index = program // blocks, channels(program % blocks * WIDTH, WIDTH)
-            total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-            for first in range(0, counts[i], HEIGHT):
-                part = first + tl.arange(0, HEIGHT)[:, None]
-                pointers = parts[i] + (group * counts[i] + part) * SIZES[i] + index
-                total += tl.load(pointers, (part < counts[i]) & below(index, SIZES[i]), 0.0)
-            tl.store(results[i] + group * SIZES[i] + index, tl.sum(total, 0, keep_dims=True), below(index, SIZES[i]))
-        program -= GROUPS[i] * blocks
-
-
 class Shares(NamedTuple):
     """A sum over each of `groups` of `pixels`, split into `parts` of `share` pixels."""
 
@@ -172,21 +153,6 @@ class Shares(NamedTuple):
     def new_parts(self, like: Tensor, *shape: int) -> Tensor:
         """Room for each part's partial sum of that shape."""
         return like.new_empty((self.groups, self.parts, *shape), dtype=torch.float32)
-
-
-def add_parts(*parts: Tensor) -> list[Tensor]:
-    """Sums each of the (G, parts, ...) tensors over its parts, all in one launch."""
-    groups, counts = zip(*(tensor.shape[:2] for tensor in parts), strict=True)
-    if max(counts) == 1:
-        return [tensor[:, 0] for tensor in parts]
-    results = [tensor.new_empty(len(tensor), *tensor.shape[2:]) for tensor in parts]
-    sizes, height = tuple(result[0].numel() for result in results), min(triton.next_power_of_2(min(counts)), 64)
-    width = _ADDED_AT_ONCE // height
-    grid = (sum(len(result) * triton.cdiv(result[0].numel(), width) for result in results),)
-    launch(
-        add_parts_kernel, grid, parts, tuple(results), counts, GROUPS=groups, SIZES=sizes, HEIGHT=height, WIDTH=width
-    )
-    return results
 
 
 def _plan(left: Tensor, columns: int, groups: int, options: dict[str, Any]) -> Shares:

@@ -12,9 +12,10 @@ from mid_fast.kernels.bundles import Activation, Bypass, Moments, Seam, SeamGrad
 from mid_fast.kernels.conv import load_bypass
 from mid_fast.kernels.launching import dense, launch, new_maps, pixel_count
 from mid_fast.kernels.norm import new_activation
-from mid_fast.kernels.outer import Shares, add_column_sums, add_parts, share_of_pixels, store_column_sums, store_part
-from mid_fast.kernels.products import ConvShape, jit_product, opaque
+from mid_fast.kernels.outer import Shares, add_column_sums, share_of_pixels, store_column_sums, store_part
+from mid_fast.kernels.products import ConvShape, accumulate, jit_product, opaque, oriented
 from mid_fast.kernels.statistics import finish_stats, new_partials
+from mid_fast.kernels.sums import add_parts
 from mid_fast.kernels.tiles import (
     SHIFT,
     Rows,

@@ -79,11 +79,22 @@ def stats_row(stats: tl.tensor, group: tl.tensor, ROW: tl.constexpr, c: tl.tenso
 
 
 @triton.jit
+def _load_deviation(
+    raw: tl.tensor, stats: tl.tensor, group: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    return load_tile(raw, rows, c, C) - stats_row(stats, group, MEAN, c, C)
+
+
+@triton.jit
+def _scaled(deviation: tl.tensor, stats: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return deviation * stats_row(stats, group, SCALE, c, C) + stats_row(stats, group, SHIFT, c, C)
+
+
+@triton.jit
 def normalised(raw: tl.tensor, stats: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """(raw − mean) · scale + shift."""
     # The mean comes off first: x·scale + constant would lose a small spread beside a large mean.
-    deviation = raw - stats_row(stats, group, MEAN, c, C)
-    return deviation * stats_row(stats, group, SCALE, c, C) + stats_row(stats, group, SHIFT, c, C)
+    return _scaled(raw - stats_row(stats, group, MEAN, c, C), stats, group, c, C)
 
 
 @triton.jit
@@ -123,41 +134,72 @@ def _store_sum(partials: tl.tensor, row: tl.tensor, sums: tl.tensor, c: tl.tenso
 def store_moments(partials: tl.tensor, value: tl.tensor, rows: Rows, c: tl.tensor, C: tl.constexpr) -> None:
     """The tile's mean, and its squared deviations from that mean. `value` is 0 in the dead rows."""
     mean = tl.sum(value, 0, keep_dims=True) / rows.count
-    deviation = tl.where(rows.live, value - mean, 0.0)
+    live = tl.arange(0, value.shape[0])[:, None] < rows.count  # `rows.live` would take more registers
+    deviation = tl.where(live, value - mean, 0.0)
     _store_sum(partials, 2 * rows.tile, mean, c, C)
     _store_sum(partials, 2 * rows.tile + 1, tl.sum(deviation * deviation, 0, keep_dims=True), c, C)
 
 
 @triton.jit
+def _store_affine_grad(
+    partials: tl.tensor, grad: tl.tensor, deviation: tl.tensor, stats: tl.tensor, group: tl.tensor, tile: tl.tensor,
+    c: tl.tensor, C: tl.constexpr,
+) -> None:  # fmt: skip
+    """The tile's share of dγ = Σ grad ∘ (raw − mean) / σ and of dβ = Σ grad."""
+    g = grad.to(tl.float32)
+    d_gamma, d_beta = tl.split(tl.sum(tl.join(g * deviation, g), 0, keep_dims=True))
+    _store_sum(partials, 2 * tile, d_gamma * stats_row(stats, group, INVERSE, c, C), c, C)
+    _store_sum(partials, 2 * tile + 1, d_beta, c, C)
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tl.tuple:
+    """Its left and its right columns."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
 def store_gated(
-    out: tl.tensor, partials: tl.tensor, grad: tl.tensor, gate: bundles.Gate, group: tl.tensor,
+    out: tl.tensor, partials: tl.tuple, grad: tl.tensor, gate: bundles.Gate, group: tl.tensor,
+    rows: Rows, start: tl.tensor, C: tl.constexpr, REGISTERS: tl.constexpr = 255,
+) -> None:  # fmt: skip
+    """Stores g = grad ∘ (the ReLU's input > 0), and the tile's share of the affine gradients of the gate's norms.
+
+    `grad` is 0 in the dead rows. `group` is the tile's in the gate's stats. A tile whose sums would not fit in a
+    thread's `REGISTERS` is done in halves.
+    """
+    grad = rounded_for(out, grad)  # first, which halves the registers that it takes
+    MOST: tl.constexpr = (REGISTERS + 1) // 128 * (8192 if gate.mask is None else 4096)
+    if gate.raw is not None and grad.numel > MOST:
+        left, right = halves(grad)
+        store_gated(out, partials, left, gate, group, rows, start, C, REGISTERS)
+        store_gated(out, partials, right, gate, group, rows, start + left.shape[1], C, REGISTERS)
+    else:
+        _store_gated(out, partials, grad, gate, group, rows, start, C)
+
+
+@triton.jit
+def _store_gated(
+    out: tl.tensor, partials: tl.tuple, grad: tl.tensor, gate: bundles.Gate, group: tl.tensor,
     rows: Rows, start: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores g = grad ∘ (the ReLU's input > 0), and for each of the gate's norms Σ g and Σ g ∘ (raw − mean).
-
-    `grad` is float32, and 0 in the dead rows. `group` is the tile's in the gate's stats.
-    """
     WIDTH: tl.constexpr = grad.shape[1]
     c = channels(start, WIDTH)
     if gate.raw is not None:
-        raw = load_tile(gate.raw, rows, c, C)
+        deviation = _load_deviation(gate.raw, gate.stats, group, rows, c, C)
     if gate.mask is not None:
         pointers, inside = _mask_bytes(gate.mask, rows, start, C, WIDTH)
         bits = tl.load(pointers, inside, 0).to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8)[None, None, :])
         grad = tl.where(tl.reshape(bits, grad.shape) != 0, grad, 0.0)
     elif gate.raw is not None:
-        grad = tl.where(normalised(raw, gate.stats, group, c, C) > 0, grad, 0.0)
-    rounded = rounded_for(out, grad)
-    store_tile(out, rounded, rows, c, C)
+        grad = tl.where(_scaled(deviation, gate.stats, group, c, C) > 0, grad, 0.0)
+    store_tile(out, grad, rows, c, C)
 
     if gate.raw is not None:
-        SUMS: tl.constexpr = 2 if gate.shortcut_raw is None else 3
-        g, deviation = rounded.to(tl.float32), raw - stats_row(gate.stats, group, MEAN, c, C)
-        _store_sum(partials, SUMS * rows.tile, tl.sum(g, 0, keep_dims=True), c, C)
-        _store_sum(partials, SUMS * rows.tile + 1, tl.sum(g * deviation, 0, keep_dims=True), c, C)
-        if gate.shortcut_raw is not None:
-            deviation = load_tile(gate.shortcut_raw, rows, c, C) - stats_row(gate.shortcut_stats, group, MEAN, c, C)
-            _store_sum(partials, SUMS * rows.tile + 2, tl.sum(g * deviation, 0, keep_dims=True), c, C)
+        _store_affine_grad(partials[0], grad, deviation, gate.stats, group, rows.tile, c, C)
+    if gate.shortcut_raw is not None:
+        deviation = _load_deviation(gate.shortcut_raw, gate.shortcut_stats, group, rows, c, C)
+        _store_affine_grad(partials[1], grad, deviation, gate.shortcut_stats, group, rows.tile, c, C)
 
 
 @triton.jit
@@ -169,7 +211,7 @@ def load_raw_grad(
     d_gamma = tl.load(d_affine + 2 * rows.group * C + c, below(c, C), 0.0)
     d_beta = tl.load(d_affine + (2 * rows.group + 1) * C + c, below(c, C), 0.0)
     slope = d_gamma * stats_row(normed.stats, rows.group, INVERSE, c, C) / pixels
-    deviation = load_tile(normed.raw, rows, c, C) - stats_row(normed.stats, rows.group, MEAN, c, C)
+    deviation = _load_deviation(normed.raw, normed.stats, rows.group, rows, c, C)
     return stats_row(normed.stats, rows.group, SCALE, c, C) * (g - d_beta / pixels - slope * deviation)
 
 
