@@ -20,7 +20,7 @@ from mid_fast.kernels.products import (
 )
 from mid_fast.kernels.statistics import finish_gate, finish_stats, new_gate_partials, new_partials
 from mid_fast.kernels.tiles import Rows, channels, load_tile, store_gated, store_moments, store_tile, tile_rows
-from mid_fast.kernels.tiling import Tiling, fit, tilings
+from mid_fast.kernels.tiling import ALL_REGISTERS, LARGE, LONGEST_SIDE, SMALL, SQUARE, Tiling, fit, tilings
 
 
 @jit_product
@@ -43,12 +43,14 @@ def conv_forward_kernel(
         store_moments(partials, value.to(tl.float32), rows, n, shape.COUT)
 
 
-@tilings(Tiling(128, 128, 64, 8, 3), Tiling(128, 64, 64, 4, 3))
+@tilings(SQUARE, SMALL, LARGE)
 def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Window, *, tiling: Tiling) -> Normed:
     shape, groups = ConvShape.of(x, filters.shape[1], window), group_count(filters, affine)
     y = new_maps(x, (len(x) // window.stack, shape.COUT, *window.output_size(*x.shape[2:])))
     span = shape.CIN * (window.size if shape.WHOLE_ROWS else 1)
-    options = fit(tiling, (tiling.m, shape.COUT, span), x, y, filters)
+    options = fit(
+        tiling, (LONGEST_SIDE, shape.COUT, span), x, y, filters, column_sums=shape.COUT * (affine is not None)
+    )
     blocks, pixels = options["blocks"], pixel_count(y) // groups
     tiles = groups * triton.cdiv(pixels, blocks.M)
 
@@ -103,16 +105,19 @@ def conv_input_grad_kernel(
                 total = tl.where(rows.live, total, 0.0)
     if bypass is not None:
         total += load_bypass(bypass, rows, n, BYPASS_STRIDE, shape)
-    store_gated(out, partials, total, gate, rows.group % norm_groups, rows, start, shape.CIN)
+    store_gated(out, partials, total, gate, rows.group % norm_groups, rows, start, shape.CIN, blocks.REGISTERS)
 
 
-@tilings(Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 8, 3))
+@tilings(SQUARE, SMALL, LARGE)
 def conv_input_grad(
     grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate, *, tiling: Tiling
 ) -> Gated:
     out, gate = new_maps(grad, (len(grad), filters.shape[4], *size)), dense(gate)
     shape, groups = ConvShape.of(out, filters.shape[1], window, bypass.stride > 1), group_count(filters, gate.stats)
-    options = fit(tiling, (tiling.m, shape.CIN, shape.COUT), grad, out, filters)
+    if gate.mask is not None and gate.raw is not None:  # the longest epilogue
+        tiling = tiling._replace(registers=ALL_REGISTERS)
+    summed = shape.CIN * (gate.raw is not None)
+    options = fit(tiling, (LONGEST_SIDE, shape.CIN, shape.COUT), grad, out, filters, column_sums=summed)
     blocks, cells = options["blocks"], pixel_count(out[:, :, :: window.stride, :: window.stride]) // groups
     tiles = groups * triton.cdiv(cells, blocks.M) * window.stride**2
 

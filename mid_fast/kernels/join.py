@@ -15,20 +15,36 @@ from mid_fast.kernels.tiles import (
     Rows,
     below,
     channels,
+    halves,
     load_tile,
     stats_row,
     store_activation,
     store_gated,
     tile_rows,
 )
-from mid_fast.kernels.tiling import Tiling, fit, tilings
+from mid_fast.kernels.tiling import LARGE, LONGEST_SIDE, SMALL, SQUARE, Tiling, fit, tilings
 
 
 @triton.jit
 def _add_product(
     total: tl.tensor, term: Term, rows: Rows, n: tl.tensor, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr
 ) -> tl.tensor:
-    return pointwise_product(total, term.x, term.filters + rows.group * N * K, rows, n, K, N, True, blocks)
+    return pointwise_product(
+        total, term.x, term.filters + rows.group * N * K, rows, n, K, N, True, blocks, UNROLL=False
+    )
+
+
+@triton.jit
+def _store_sum(
+    total: tl.tensor, main: Term, shortcut: Term, result: Activation, rows: Rows, start: tl.tensor, N: tl.constexpr
+) -> None:
+    n = channels(start, total.shape[1])
+    bias = stats_row(main.stats, rows.group, SHIFT, n, N)
+    if shortcut.filters is None:
+        total += load_tile(shortcut.x, rows, n, N)
+    else:
+        bias += stats_row(shortcut.stats, rows.group, SHIFT, n, N)
+    store_activation(result.out, result.mask, total + bias, rows, start, N)
 
 
 @jit_product
@@ -40,21 +56,22 @@ def gram_join_kernel(
     tile, start = program_tile(N, blocks)
     rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
     total = _add_product(tl.zeros((blocks.M, blocks.N), tl.float32), main, rows, n, K, N, blocks)
-    bias = stats_row(main.stats, rows.group, SHIFT, n, N)
-    if shortcut.filters is None:
-        total += load_tile(shortcut.x, rows, n, N)
-    else:
+    if shortcut.filters is not None:
         total = _add_product(total, shortcut, rows, n, SHORTCUT_K, N, blocks)
-        bias += stats_row(shortcut.stats, rows.group, SHIFT, n, N)
-    store_activation(result.out, result.mask, total + bias, rows, start, N)
+    if total.numel > 128 * 128:  # too many registers at once
+        left, right = halves(total)
+        _store_sum(left, main, shortcut, result, rows, start, N)
+        _store_sum(right, main, shortcut, result, rows, start + blocks.N // 2, N)
+    else:
+        _store_sum(total, main, shortcut, result, rows, start, N)
 
 
-@tilings(Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 8, 3))
+@tilings(SQUARE, SMALL, LARGE)
 def gram_join(main: Term, shortcut: Term, *, tiling: Tiling) -> Activation:
     assert main.filters is not None
     groups, n, k = main.filters.shape
     result, pixels = new_activation(main.x, n, masked=True), pixel_count(main.x) // groups
-    options = fit(tiling, (tiling.m, n, k), main.x, shortcut.x, result.out)
+    options = fit(tiling, (LONGEST_SIDE, n, k), main.x, shortcut.x, result.out)
     grid = (groups * triton.cdiv(pixels, options["blocks"].M) * triton.cdiv(n, options["blocks"].N),)
     sizes = {"K": k, "SHORTCUT_K": shortcut.x.shape[1], "N": n}
     launch(gram_join_kernel, grid, dense(main), dense(shortcut), result, pixels, **sizes, **options)
@@ -70,20 +87,22 @@ def gram_input_grad_kernel(
     tile, start = program_tile(N, blocks)
     rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
     correction += rows.group * (N + 1) * N
-    total = pointwise_product(tl.zeros((blocks.M, blocks.N), tl.float32), x, correction, rows, n, N, N, False, blocks)
+    total = pointwise_product(
+        tl.zeros((blocks.M, blocks.N), tl.float32), x, correction, rows, n, N, N, False, blocks, UNROLL=False
+    )
     offset = tl.load(correction + N * N + n, below(n, N), 0.0).to(tl.float32)
     total = tl.where(rows.live, (total + offset) * (1 / BOOST), 0.0)
-    total = pointwise_product(total, grad, filters + rows.group * K * N, rows, n, K, N, False, blocks)
-    store_gated(out, partials, total, gate, rows.group, rows, start, N)
+    total = pointwise_product(total, grad, filters + rows.group * K * N, rows, n, K, N, False, blocks, UNROLL=False)
+    store_gated(out, partials, total, gate, rows.group, rows, start, N, blocks.REGISTERS)
 
 
-@tilings(Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 8, 3))
+@tilings(SQUARE, SMALL, LARGE)
 def gram_input_grad(
     grad: Tensor, x: Tensor, filters: Tensor, correction: Tensor, gate: Gate, *, tiling: Tiling
 ) -> Gated:
     groups, k, n = filters.shape
     out, gate, pixels = new_maps(x, x.shape), dense(gate), pixel_count(x) // groups
-    options = fit(tiling, (tiling.m, n, n), grad, x)
+    options = fit(tiling, (LONGEST_SIDE, n, n), grad, x, column_sums=n * (gate.raw is not None))
     tiles = groups * triton.cdiv(pixels, options["blocks"].M)
     partials = new_gate_partials(gate, tiles)
     args = *map(dense, (grad, x, filters, correction)), gate, out, partials, pixels

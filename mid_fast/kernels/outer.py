@@ -160,7 +160,7 @@ def _plan(left: Tensor, columns: int, groups: int, options: dict[str, Any]) -> S
     return Shares.of(left, groups, triton.cdiv(left.shape[1], blocks.M) * triton.cdiv(columns, blocks.N), blocks.K)
 
 
-@tilings(Tiling(128, 128, 64, 8, 4), Tiling(128, 64, 64, 4, 4))
+@tilings(*_TILINGS)
 def conv_filter_grad(grad: Tensor, x: Tensor, window: Window, groups: int, *, tiling: Tiling) -> Tensor:
     shape = ConvShape.of(x, grad.shape[1], window)
     tap = shape.CIN * shape.STACK
@@ -172,7 +172,7 @@ def conv_filter_grad(grad: Tensor, x: Tensor, window: Window, groups: int, *, ti
     return add_parts(parts)[0]
 
 
-@tilings(Tiling(128, 128, 64, 8, 4), Tiling(128, 64, 64, 4, 4))
+@tilings(*_TILINGS)
 def pixel_moments(left: Tensor, right: Tensor, groups: int, *, tiling: Tiling) -> Moments:
     m, n = left.shape[1], right.shape[1]
     # A variance is a small difference of these sums, so float32 never drops to TF32.

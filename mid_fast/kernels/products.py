@@ -63,23 +63,45 @@ def _loop_end(end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def oriented(total: tl.tensor, blocks: tl.constexpr) -> tl.tensor:
+    """Turns a tile of pixels × channels into the main loop's accumulator, and back."""
+    if blocks.TRANSPOSED:
+        total = tl.trans(total)
+    return total
+
+
+@triton.jit
+def accumulate(total: tl.tensor, values: tl.tensor, weights: tl.tensor, blocks: tl.constexpr) -> tl.tensor:
+    """total + values · weights, where `total` is `oriented`."""
+    if blocks.TRANSPOSED:
+        total = tl.dot(tl.trans(weights), tl.trans(values), total, input_precision=blocks.PRECISION)
+    else:
+        total = tl.dot(values, weights, total, input_precision=blocks.PRECISION)
+    return total
+
+
+@triton.jit
 def pointwise_product(
     total: tl.tensor, x: tl.tensor, matrix: tl.tensor, rows: Rows, n: tl.tensor,
-    K: tl.constexpr, N: tl.constexpr, TRANSPOSE: tl.constexpr, blocks: tl.constexpr,
+    K: tl.constexpr, N: tl.constexpr, TRANSPOSE: tl.constexpr, blocks: tl.constexpr, UNROLL: tl.constexpr = True,
 ) -> tl.tensor:  # fmt: skip
-    """total + x · matrix for the columns `n`. The matrix is stored as (K, N) or, with TRANSPOSE, as (N, K)."""
+    """total + x · matrix for the columns `n`. The matrix is stored as (K, N) or, with TRANSPOSE, as (N, K).
+
+    A kernel with two such loops must not UNROLL them, or it spills.
+    """
     k = tl.arange(0, blocks.K)
     a = x + rows.index * K + k[None, :]
     if TRANSPOSE:
         b = matrix + n * K + k[:, None]
     else:
         b = matrix + k[:, None] * N + n
-    for first in range(0, K if K <= blocks.K else _loop_end(K), blocks.K):
+    total = oriented(total, blocks)
+    for first in range(0, K if K <= blocks.K else _loop_end(K) if UNROLL else opaque(K), blocks.K):
         real = below(first + k, K)
         values = tl.load(a + first, rows.live & real[None, :], 0.0)
         weights = tl.load(b + (first if TRANSPOSE else first * N), real[:, None] & below(n, N), 0.0)
-        total = tl.dot(values, weights, total, input_precision=blocks.PRECISION)
-    return total
+        total = accumulate(total, values, weights, blocks)
+    return oriented(total, blocks)
 
 
 @triton.jit
@@ -123,7 +145,7 @@ def window_product(
     taps, k = _live_taps(top, left, rows.live, shape.H, shape.W), tl.arange(0, blocks.K)
     a = x + ((rows.index // (shape.OH * shape.OW) * shape.H + top) * shape.W + left) * shape.CIN + k[None, :]
     b = filters + n * (SPANS * SPAN) + k[:, None]
-    total = tl.zeros((blocks.M, blocks.N), tl.float32)
+    total = oriented(tl.zeros((blocks.M, blocks.N), tl.float32), blocks)
     for trip in range(_loop_end(SPANS * CHUNKS)):
         span, chunk = _divmod(trip, CHUNKS)
         tap, part = _divmod(span, shape.STACK)
@@ -135,8 +157,8 @@ def window_product(
             offset += part * part_size
         values = tl.load(a + offset, inside & real[None, :], 0.0)
         weights = tl.load(b + (span * SPAN + first), real[:, None] & below(n, shape.COUT), 0.0)
-        total = tl.dot(values, weights, total, input_precision=blocks.PRECISION)
-    return total
+        total = accumulate(total, values, weights, blocks)
+    return oriented(total, blocks)
 
 
 @triton.jit
@@ -161,7 +183,7 @@ def transposed_window_product(
     taps, k = _live_taps(top, left, cells.live, shape.OH, shape.OW), tl.arange(0, blocks.K)
     a = grad + ((cells.index // (PH * PW) * shape.OH + top) * shape.OW + left) * shape.COUT + k[None, :]
     b = filters + (k[:, None] * shape.S * shape.S + last_tap) * shape.CIN + n
-    total = tl.zeros((blocks.M, blocks.N), tl.float32)
+    total = oriented(tl.zeros((blocks.M, blocks.N), tl.float32), blocks)
     for trip in range(_loop_end(taps_down * taps_across * CHUNKS)):
         tap, chunk = _divmod(trip, CHUNKS)
         down, across = _divmod(tap, taps_across)
@@ -171,5 +193,5 @@ def transposed_window_product(
         values = tl.load(a + offset, _has_tap(taps, down, across) & real[None, :], 0.0)
         offset = (first * shape.S * shape.S - (down * shape.S + across) * shape.STRIDE) * shape.CIN
         weights = tl.load(b + offset, real[:, None] & below(n, shape.CIN), 0.0)
-        total = tl.dot(values, weights, total, input_precision=blocks.PRECISION)
-    return total
+        total = accumulate(total, values, weights, blocks)
+    return oriented(total, blocks)

@@ -59,7 +59,7 @@ def seam_forward_kernel(
         j = channels(0, _whole(SHORTCUT))
         z = load_operand(shortcut.x, rows, j, SHORTCUT)
 
-    y = tl.zeros((blocks.M, _whole(NEXT)), tl.float32)
+    y = oriented(tl.zeros((blocks.M, _whole(NEXT)), tl.float32), blocks)
     for start in tl.range(0, opaque(WIDE), blocks.N, num_stages=blocks.STAGES):
         c = channels(start, blocks.N)
         total = tl.dot(x, _transposed(main.filters + rows.group * WIDE * NARROW, c, k, WIDE, NARROW))
@@ -70,9 +70,9 @@ def seam_forward_kernel(
             total = tl.dot(z, _transposed(shortcut.filters + rows.group * WIDE * SHORTCUT, c, j, WIDE, SHORTCUT), total)
             bias += stats_row(shortcut.stats, rows.group, SHIFT, c, WIDE)
         out = store_activation(result.out, result.mask, total + bias, rows, start, WIDE)
-        y = tl.dot(out, _transposed(filters, n, c, NEXT, WIDE), y)
+        y = accumulate(y, out, _transposed(filters, n, c, NEXT, WIDE), blocks)
 
-    value = rounded_for(result.raw, tl.where(rows.live, y, 0.0))
+    value = rounded_for(result.raw, tl.where(rows.live, oriented(y, blocks), 0.0))
     store_tile(result.raw, value, rows, n, NEXT)
     store_moments(partials, value.to(tl.float32), rows, n, NEXT)
 
@@ -83,7 +83,7 @@ def seam_forward(main: Term, shortcut: Term, filters: Tensor, affine: Tensor, *,
     (groups, wide, narrow), following = main.filters.shape, filters.shape[1]
     out, mask = new_activation(main.x, wide, masked=True)
     raw, pixels = new_maps(out, (len(out), following, *out.shape[2:])), pixel_count(out) // groups
-    options = fit(tiling, tiling[:3], out)
+    options = fit(tiling, tiling[:3], out, column_sums=following)
     height = options["blocks"].M
     partials = new_partials(raw, groups * triton.cdiv(pixels, height))
 
