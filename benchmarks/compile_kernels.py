@@ -1,13 +1,13 @@
 """Compiles, for sm_80 and sm_90 and with no GPU, the kernels that the training steps and the public ops launch.
 
-    python -m benchmarks.compile_kernels [--all]
+    python -m benchmarks.compile_kernels [--all] [--arch 90] [--precision float16]
 
-Prints a JSON line for one shape of each variant of each kernel, in its first tiling. With --all, it takes every shape
-in every tiling, for both ResNets and all three precisions, which needs about half an hour of one core.
+Prints a JSON line for one shape of each variant of each kernel, in each of its tiles. With --all, it takes every
+shape, for both ResNets and all three precisions, which needs about an hour of one core.
 """
 
+import argparse
 import json
-import sys
 
 import torch
 from torch.utils._pytree import tree_map
@@ -20,6 +20,8 @@ from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
 from support.launches import OneTiling, arguments, kernel_name, most_tilings
 from support.workload import noise_stepper
+
+PRECISIONS = "bfloat16", "float16", "float32"
 
 
 def public_ops():
@@ -43,27 +45,31 @@ def launches_in(tuner, precisions):
 
 
 def variant(launch):
-    """Which code the launch runs, whatever its sizes."""
-    shape = arguments(launch).get("shape")
+    """Which code the launch runs, and on what tile, whatever its sizes."""
+    shape, blocks = map(arguments(launch).get, ("shape", "blocks"))
     kinds = tree_map(lambda arg: arg.dtype if isinstance(arg, Buffer) else arg is None, launch.args)
-    return repr((kernel_name(launch), kinds, shape and (shape.POINTWISE, shape.STRIDE, shape.STACK)))
+    tile = blocks and (*blocks[:2], blocks.REGISTERS)
+    return repr((kernel_name(launch), kinds, shape and (shape.POINTWISE, shape.STRIDE, shape.STACK), tile))
 
 
-def main(everything):
-    for arch in 80, 90:
-        compile_for(arch)
-        if everything:
-            precisions = "bfloat16", "float16", "float32"
-            launches = [each for index in range(most_tilings()) for each in launches_in(OneTiling(index), precisions)]
-        else:
-            launches = list({variant(launch): launch for launch in launches_in(OneTiling(0), ["bfloat16"])}.values())
-        lines = {}
-        for launch, code in zip(launches, machine_code(launches), strict=True):
-            constants = {name: str(arguments(launch)[name]) for name in launch.options}
-            about = {"kernel": kernel_name(launch), "arch": arch, "variant": variant(launch), "constants": constants}
-            lines[json.dumps(about | code._asdict())] = None
-        print(*lines, sep="\n", flush=True)
+def report(arch, precisions, every_shape):
+    compile_for(arch)
+    launches = [launch for index in range(most_tilings()) for launch in launches_in(OneTiling(index), precisions)]
+    if not every_shape:
+        launches = list({variant(launch): launch for launch in launches}.values())
+    lines = {}
+    for launch, code in zip(launches, machine_code(launches), strict=True):
+        constants = {name: str(arguments(launch)[name]) for name in launch.options}
+        about = {"kernel": kernel_name(launch), "arch": arch, "variant": variant(launch), "constants": constants}
+        lines[json.dumps(about | code._asdict())] = None
+    print(*lines, sep="\n", flush=True)
 
 
 if __name__ == "__main__":
-    main("--all" in sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--all", action="store_true", help="every shape, and by default every precision")
+    parser.add_argument("--arch", type=int, nargs="+", default=[80, 90])
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS)
+    args = parser.parse_args()
+    for arch in args.arch:
+        report(arch, args.precision or (PRECISIONS if args.all else PRECISIONS[:1]), args.all)
