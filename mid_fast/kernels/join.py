@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels.bundles import Activation, Gate, Gated, Term
+from mid_fast.kernels.bundles import Activation, Bypass, Gate, Gated, Term, Window
+from mid_fast.kernels.conv import conv_input_grad
 from mid_fast.kernels.gram import BOOST
 from mid_fast.kernels.launching import dense, launch, new_maps, pixel_count
 from mid_fast.kernels.norm import new_activation
@@ -76,6 +77,15 @@ def gram_join(main: Term, shortcut: Term, *, tiling: Tiling) -> Activation:
     sizes = {"K": k, "SHORTCUT_K": shortcut.x.shape[1], "N": n}
     launch(gram_join_kernel, grid, dense(main), dense(shortcut), result, pixels, **sizes, **options)
     return result
+
+
+# Small tiles and long trips: the result is small, and its sum runs over all the output channels.
+@tilings(Tiling(64, 32, 128, 4, 4), Tiling(64, 64, 128, 4, 3))
+def gram_correction(feedback: Tensor, filters: Tensor, *, tiling: Tiling) -> Tensor:
+    """As the input gradient of a 1×1 convolution, with the feedback's rows for pixels."""
+    pixels, filters = feedback.mT[..., None], filters[:, :, None, None]
+    result = conv_input_grad(pixels, filters, Window(1), list(pixels.shape[2:]), Bypass(), Gate(), tiling=tiling)
+    return result.grad[..., 0].mT
 
 
 @jit_product

@@ -114,8 +114,14 @@ def gram_norm_grad(cross: Moments, sums: Tensor, weight: Tensor, norm: GramNorm,
 
 
 @kernel_op("join")
+def gram_correction(feedback: Tensor, filters: Tensor) -> Tensor:
+    """F A, (G, Cin + 1, Cin)."""
+    return feedback @ filters
+
+
+@kernel_op("join")
 def gram_input_grad(grad: Tensor, x: Tensor, filters: Tensor, correction: Tensor, gate: Gate) -> Gated:
-    """dX, taken on through the `gate`. `correction`, (G, Cin + 1, Cin), is the feedback times the filters."""
+    """dX, taken on through the `gate`."""
     groups = filters.shape[0]
     rows = torch.baddbmm(correction[:, -1:], as_rows(x, groups), correction[:, :-1], beta=1 / BOOST, alpha=1 / BOOST)
     return gated(as_maps(rows.baddbmm_(as_rows(grad, groups), filters), x), gate)

@@ -194,6 +194,10 @@ def gram_join(result: Activation, main: Term, shortcut: Term) -> Comparisons:
     yield from _activation(result, *_exact_and_terms(gram.gram_join, main, shortcut), product=True)
 
 
+def gram_correction(result: Tensor, *args: Tensor) -> Comparisons:
+    yield close("the correction", result, *_exact_and_terms(gram.gram_correction, *args), product=True)
+
+
 def gram_input_grad(result: Gated, *args: Any) -> Comparisons:
     exact, terms = _exact_and_terms(gram.gram_input_grad, *args[:-1], Gate())
     yield from _gated(result, exact.grad, terms.grad, args[-1])

@@ -12,9 +12,17 @@ from mid_fast.model.backends.fused.nodes import Join, Node
 from mid_fast.model.backends.fused.tape import Tape, attached
 from mid_fast.model.backends.fused.weights import Layer, RunningStatistics, Weights, weights_of, window_of
 from mid_fast.model.layers import ConvNorm
-from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
+from mid_fast.ops.conv import conv_filter_grad, conv_forward
 from mid_fast.ops.gem import FLOOR, gem_forward, gem_grad
-from mid_fast.ops.gram import gram_input_grad, gram_norm, gram_norm_grad, group_pixels, lower, pixel_moments
+from mid_fast.ops.gram import (
+    gram_correction,
+    gram_input_grad,
+    gram_norm,
+    gram_norm_grad,
+    group_pixels,
+    lower,
+    pixel_moments,
+)
 from mid_fast.ops.images import space_to_depth
 from mid_fast.ops.norm import gated, norm_act, norm_input_grad
 from mid_fast.ops.pool import norm_pool, norm_pool_grad
@@ -118,10 +126,7 @@ class Fused(Backend[Node]):
             cross = cross or pixel_moments(grad, x.x, groups)
             d_weight, d_affine, feedback = gram_norm_grad(cross, sums, weight, norm, group_pixels(x))
             layer.add_gradients(d_weight.view(layer.filters.shape), d_affine)
-            # Feedback · filters is the input gradient of a 1×1 convolution, with the feedback's rows for pixels.
-            pixels, filters = feedback.mT[..., None], norm.filters[:, :, None, None]
-            correction = conv_input_grad(pixels, filters, Window(1), list(pixels.shape[2:]), Bypass(), Gate()).grad
-            return gram_input_grad(grad, x.x, norm.filters, correction[..., 0].mT, gate)
+            return gram_input_grad(grad, x.x, norm.filters, gram_correction(feedback, norm.filters), gate)
 
         return Term(x.x, norm.filters, norm.stats), backward
 
