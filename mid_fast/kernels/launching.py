@@ -63,7 +63,7 @@ def dense(value: T) -> T:
 def new_maps(like: Tensor, shape: Sequence[int], kind: dtype | None = None) -> Tensor:
     """Uninitialised (N, C, H, W) maps, laid out as NHWC."""
     n, c, h, w = shape
-    return hints.current.allocate(like, (n, h, w, c), kind or like.dtype).permute(0, 3, 1, 2)
+    return hints.current().allocate(like, (n, h, w, c), kind or like.dtype).permute(0, 3, 1, 2)
 
 
 def pixel_count(maps: Tensor) -> int:

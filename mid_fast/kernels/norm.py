@@ -90,7 +90,7 @@ def norm_act_kernel(
 
 def new_activation(like: Tensor, count: int, masked: bool) -> Activation:
     """For the pixels of `like`, with `count` channels."""
-    mask = hints.current.allocate(like, (pixel_count(like), triton.cdiv(count, 8)), torch.uint8) if masked else None
+    mask = hints.current().allocate(like, (pixel_count(like), triton.cdiv(count, 8)), torch.uint8) if masked else None
     return Activation(new_maps(like, (len(like), count, *like.shape[2:])), mask)
 
 

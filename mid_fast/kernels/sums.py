@@ -59,8 +59,8 @@ def add_parts(*parts: Tensor) -> list[Tensor]:
     """Sums each of the (G, parts, ...) tensors over its parts: now, or at the end of `hints.merged_sums`."""
     results = [each[:, 0] if each.shape[1] == 1 else each.new_empty(len(each), *each.shape[2:]) for each in parts]
     sums = [(each, result) for each, result in zip(parts, results, strict=True) if each.shape[1] > 1]
-    if hints.current.pending_sums is not None:
-        hints.current.pending_sums.extend(sums)
+    if (pending := hints.current().pending_sums) is not None:
+        pending.extend(sums)
     elif sums:
         launch_sums(sums)
     return results

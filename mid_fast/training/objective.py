@@ -39,6 +39,8 @@ class Objective(nn.Module):
     def forward(self, images: Tensor, labels: Tensor, chance: Tensor, backend: Backend[Any]) -> Outcome:
         """`images` is b visible and then b infrared images. `chance`, (b, G), is the agent's noise or the ratios."""
         config, network, agent = self.config, self.network, self.agent
+        if config.mixup != "none":
+            backend.expect_mixed_images()
         maps = network.backbone.early(images, PAIR, backend)  # both the agent's state and the training pass
 
         policy = ratios = chance

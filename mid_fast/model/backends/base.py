@@ -31,6 +31,9 @@ class Backend(ABC, Generic[Maps]):
             x = block(x, modalities, self)
         return x
 
+    def expect_mixed_images(self) -> None:
+        """Says that the pairs' early pass will be followed by the mixed images', and then by `concatenated`."""
+
     @abstractmethod
     def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Maps:
         """The 3×3, stride-2 max pool of relu(unit(images))."""

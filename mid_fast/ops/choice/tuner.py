@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from mid_fast.kernels import hints
 from mid_fast.kernels.bundles import uses_tf32
 from mid_fast.ops.choice import cache
 from mid_fast.ops.choice.bounds import Comparison, Undecidable, first_fault
@@ -68,12 +69,14 @@ class Tuner:
         on_gpu = device.type == "cuda"
         busy = self.frozen or (on_gpu and torch.cuda.is_current_stream_capturing())
         if not busy and (on_gpu or self._timer) and self.recall(key, device) is None:
-            if self._rehearsing:
-                ways = [contest.reference] * (self.mode == "auto") + list(contest.tilings)
-                return [way(*args) for way in ways][-1]
-            self._choose(key, contest, args)
+            with hints.ignored():
+                if self._rehearsing:
+                    ways = [contest.reference] * (self.mode == "auto") + list(contest.tilings)
+                    return [way(*args) for way in ways][-1]
+                self._choose(key, contest, args)
 
-        choice = self.choices.get(key, 0 if self.mode == "custom" else LIBRARY)
+        # A GPU never runs a kernel that has not passed its check.
+        choice = self.choices.get(key, 0 if self.mode == "custom" and not on_gpu else LIBRARY)
         if choice == FAILED:
             self._report(key)
         return (contest.tilings[choice] if isinstance(choice, int) else contest.reference)(*args)

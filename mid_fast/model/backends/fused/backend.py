@@ -1,14 +1,16 @@
 """Each layer's forward computation and backward step."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mid_fast.kernels.bundles import Bypass, Gate, Gated, Moments, Normed, Term, Window
+from mid_fast.kernels.bundles import Bypass, Gate, Gated, Moments, Normed, Term
 from mid_fast.model.backends.base import Backend, Branch
 from mid_fast.model.backends.fused.nodes import Join, Node
+from mid_fast.model.backends.fused.passes import Op, Passes, joined
 from mid_fast.model.backends.fused.tape import Tape, attached
 from mid_fast.model.backends.fused.weights import Layer, RunningStatistics, Weights, weights_of, window_of
 from mid_fast.model.layers import ConvNorm
@@ -26,7 +28,7 @@ from mid_fast.ops.gram import (
 from mid_fast.ops.images import space_to_depth
 from mid_fast.ops.norm import gated, norm_act, norm_input_grad
 from mid_fast.ops.pool import norm_pool, norm_pool_grad
-from mid_fast.settings.modality import PAIR
+from mid_fast.settings.modality import ALL, PAIR
 
 
 class Fused(Backend[Node]):
@@ -36,6 +38,15 @@ class Fused(Backend[Node]):
         self._weights: dict[ConvNorm, Weights] = {}
         self._statistics = RunningStatistics()
         self._link: Tensor | None = None
+        self._passes: Passes | None = None
+        self._call: Op = operator.call
+
+    def expect_mixed_images(self) -> None:
+        self._passes = Passes()
+
+    def _run(self, op: Op, *args: Any) -> Any:
+        """Every forward op of the backbone is called through this, in the way of the pass under way."""
+        return self._call(op, *args)
 
     def through(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Node:
         if isinstance(x, Tensor):
@@ -44,11 +55,20 @@ class Fused(Backend[Node]):
         # which are most of the weights, while the early ones' are computed.
         units = [unit for block in blocks for unit in block.modules() if isinstance(unit, ConvNorm)]
         if units and units[0] not in self._weights:
-            self._weights = weights_of(units, self._dtype)
+            self._blocks, self._weights = blocks, weights_of(units, self._dtype)
             self._tape = Tape([tensor for weights in self._weights.values() for tensor in weights[:2]])
             self._link = self._tape.link(self._link)
+        if self._passes:
+            return self._early_pass(self._passes.first if modalities == PAIR else self._passes.second, x, modalities)
         x = super().through(blocks, x, modalities)
         self._statistics.update()
+        return x
+
+    def _early_pass(self, call: Op, images: Tensor | None, modalities: slice) -> Node:
+        self._call = call
+        x = super().through(self._blocks, images, modalities)
+        x.values  # noqa: B018  (its op belongs to this pass)
+        self._call = operator.call
         return x
 
     def _layer(self, unit: ConvNorm, modalities: slice) -> Layer:
@@ -57,11 +77,11 @@ class Fused(Backend[Node]):
         return Layer(weights, self._tape, filter_rows, unit.norm_rows(modalities))
 
     def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Node:
-        layer, cells = self._layer(unit, modalities), space_to_depth(images, unit.conv.padding)
-        y = conv_forward(cells, layer.filters, layer.affine, layer.window)
+        layer, cells = self._layer(unit, modalities), self._run(space_to_depth, images, unit.conv.padding)
+        y = self._run(conv_forward, cells, layer.filters, layer.affine, layer.window)
         self._statistics.note(unit, modalities, y.stats)
-        values, raw, winner = norm_pool(y)
-        out = Node(Gate(None, raw, y.stats), values)
+        values, raw, winner = self._run(norm_pool, y)
+        out = Node(self._run, Gate(None, raw, y.stats), values)
 
         def backward() -> None:
             grad, d_affine = out.take_gradient()[:2]
@@ -84,7 +104,7 @@ class Fused(Backend[Node]):
 
     def activated(self, unit: ConvNorm, x: Node, modalities: slice) -> Node:
         y, back_through_unit = self._convolved(unit, x, modalities)
-        out = Node(Gate(None, *y))
+        out = Node(self._run, Gate(None, *y))
         self._tape.record(lambda: back_through_unit(*out.take_gradient()[:2]))
         return out
 
@@ -96,11 +116,12 @@ class Fused(Backend[Node]):
     def _joined_by_pass(self, unit: ConvNorm, x: Node, shortcut: Branch, modalities: slice) -> Node:
         """A basic block's end: its last convolution is a 3×3, whose output has to be written."""
         y, back_through_unit = self._convolved(unit, x, modalities)
-        other, back_through_shortcut, ungated = Normed(shortcut.x.values), None, Node(Gate(), shortcut.x.values)
+        other, back_through_shortcut = Normed(shortcut.x.values), None
+        ungated = Node(self._run, Gate(), other.raw)
         if shortcut.unit is not None:
             other, back_through_shortcut = self._convolved(shortcut.unit, ungated, modalities)
-        values, mask = norm_act(y, other)
-        out = Node(Gate(mask, *y, *(other if back_through_shortcut else (None, None))), values)
+        values, mask = self._run(norm_act, y, other)
+        out = Node(self._run, Gate(mask, *y, *(other if back_through_shortcut else (None, None))), values)
 
         def backward() -> None:
             grad, d_affine, shortcut_d_affine = out.take_gradient()
@@ -117,9 +138,9 @@ class Fused(Backend[Node]):
         """A 1×1 unit as a term of a sum, and the step that takes the sum's gradient back through it and a gate."""
         layer = self._layer(unit, modalities)
         weight, groups = layer.filters[0].flatten(1), len(layer.affine)
-        x = lower(source, layer.window.stride, groups)
-        moments = pixel_moments(x.x, x.x, groups)
-        norm, sums = gram_norm(x, moments, weight, layer.affine), moments.sums
+        x = self._run(lower, source, layer.window.stride, groups)
+        moments = self._run(pixel_moments, x.x, x.x, groups)
+        norm, sums = self._run(gram_norm, x, moments, weight, layer.affine), moments.sums
         self._statistics.note(unit, modalities, norm.stats)
 
         def backward(grad: Tensor, gate: Gate, cross: Moments | None = None) -> Gated:
@@ -137,7 +158,7 @@ class Fused(Backend[Node]):
         if shortcut.unit is not None:
             other, back_through_shortcut = self._folded(shortcut.unit, Normed(other.x), modalities)
             stride = shortcut.unit.conv.stride
-        out = Join(term, other)
+        out = Join(self._run, term, other)
 
         def backward() -> None:
             grad = out.take_gradient().grad
@@ -150,11 +171,21 @@ class Fused(Backend[Node]):
         return out
 
     def concatenated(self, first: Node, second: Node) -> Node:
-        values, sizes = torch.cat([first.values, second.values]), [len(first.values), len(second.values)]
-        # Masks join, so that the next product's epilogue can apply them. Norms' sums need a pass for each part.
-        masks = [node.gate.mask for node in (first, second) if node.gate.mask is not None and node.gate.raw is None]
-        out = Node(Gate(torch.cat(masks)) if masks else Gate(), values)
-        gates = [Gate() if masks else node.gate for node in (first, second)]
+        passes, self._passes = self._passes, None
+        self._statistics.update()
+        if passes and all(unit.own_norms for unit in self._weights):
+            # The two passes computed what one over all the modalities would have. Its backward pass has half the
+            # launches of theirs, so it takes their place on the tape.
+            self._tape.clear()
+            out = self._early_pass(passes.replay(), None, ALL)
+            self._statistics = RunningStatistics()
+            return out
+
+        # Masks join, so that the next GEMM's epilogue can apply them. Norms' sums need a pass for each part.
+        only_masks = first.gate.raw is None
+        values, mask = joined(*((node.values, node.gate.mask if only_masks else None) for node in (first, second)))
+        out, sizes = Node(self._run, Gate(mask), values), [len(first.values), len(second.values)]
+        gates = [Gate() if only_masks else node.gate for node in (first, second)]
 
         def backward() -> None:
             first.gradient, second.gradient = map(gated, out.take_gradient().grad.split(sizes), gates)
@@ -181,8 +212,9 @@ class Fused(Backend[Node]):
         y = conv_forward(x, layer.filters, layer.affine, window)
         for unit, stats in zip(units, y.stats.chunk(len(units), 2), strict=True):
             self._statistics.note(unit, PAIR, stats)
-        self._statistics.update()
-        out = Node(Gate(None, *y))
+        if not self._passes:  # or else with those of the mixed images
+            self._statistics.update()
+        out = Node(self._run, Gate(None, *y))
 
         def spread(grad: Tensor) -> None:
             each = (grad / y.raw[0, 0].numel()).to(y.raw.dtype)

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
+from mid_fast.kernels import hints
 from mid_fast.kernels.bundles import Activation, Bypass, Gate, Gated, Moments, Normed, Term
+from mid_fast.model.backends.fused.passes import Op
 from mid_fast.model.backends.fused.weights import Layer
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
 from mid_fast.ops.gram import gram_join
@@ -17,8 +19,8 @@ class Node:
     convolution adds its own, takes the sum through the `gate` and leaves it in `gradient`, for the layer that wrote it.
     """
 
-    def __init__(self, gate: Gate, values: Tensor | None = None) -> None:
-        self.gate, self._values = gate, values
+    def __init__(self, run: Op, gate: Gate, values: Tensor | None = None) -> None:
+        self._run, self.gate, self._values = run, gate, values  # `run` calls a forward op
         self.bypass = Bypass()
         self.gradient: Gated | None = None
 
@@ -37,17 +39,18 @@ class Node:
         return self._values
 
     def _compute(self) -> Tensor:
-        return norm_act(self.source, None).out
+        return self._run(norm_act, self.source, None).out
 
     def convolve(self, layer: Layer) -> Normed:
         """The layer's output before its norm."""
-        return conv_forward(self.values, layer.filters, layer.affine, layer.window)
+        return self._run(conv_forward, self.values, layer.filters, layer.affine, layer.window)
 
     def convolve_backward(self, layer: Layer, d_y: Tensor) -> Tensor:
         """Leaves the `gradient`, and returns that of the layer's filters."""
-        d_filters = conv_filter_grad(d_y, self.values, layer.window, len(layer.filters))
         size = list(self.values.shape[2:])
-        self.gradient = conv_input_grad(d_y, layer.filters, layer.window, size, self._take_bypass(), self.gate)
+        with hints.merged_sums():  # the larger partial sums come last, so that they are still in the cache
+            self.gradient = conv_input_grad(d_y, layer.filters, layer.window, size, self._take_bypass(), self.gate)
+            d_filters = conv_filter_grad(d_y, self.values, layer.window, len(layer.filters))
         return d_filters
 
     def _take_bypass(self) -> Bypass:
@@ -64,25 +67,26 @@ class Node:
 class Join(Node):
     """A bottleneck block's output. The next block's first 1×1 shares a pass over it each way, with a seam op."""
 
-    def __init__(self, main: Term, shortcut: Term) -> None:
-        super().__init__(Gate())
+    def __init__(self, run: Op, main: Term, shortcut: Term) -> None:
+        super().__init__(run, Gate())
         self._main, self._shortcut = main, shortcut
         self.cross: Moments | None = None  # of the gradient with the main term's input, if a seam has summed them
 
     def _compute(self) -> Tensor:
-        values, mask = gram_join(self._main, self._shortcut)
+        values, mask = self._run(gram_join, self._main, self._shortcut)
         self.gate = Gate(mask)
         return values
 
     def convolve(self, layer: Layer) -> Normed:
         if self._values is not None:
             return super().convolve(layer)
-        self._values, mask, *y = seam_forward(self._main, self._shortcut, layer.filters, layer.affine)
+        self._values, mask, *y = self._run(seam_forward, self._main, self._shortcut, layer.filters, layer.affine)
         self.gate = Gate(mask)
         return Normed(*y)
 
     def convolve_backward(self, layer: Layer, d_y: Tensor) -> Tensor:
         bypass, joined = self._take_bypass(), Activation(self.values, self.gate.mask)
-        grad, d_filters, *cross = seam_grad(d_y, layer.filters, bypass, joined, self._main)
+        with hints.merged_sums():
+            grad, d_filters, *cross = seam_grad(d_y, layer.filters, bypass, joined, self._main)
         self.gradient, self.cross = Gated(grad), Moments(*cross)
         return d_filters

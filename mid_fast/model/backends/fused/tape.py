@@ -27,6 +27,10 @@ class Tape:
         """Adds a backward step, which will run before all those recorded so far."""
         self._steps.append(step)
 
+    def clear(self) -> None:
+        """Forgets the steps recorded so far."""
+        self._steps.clear()
+
     def add_gradient(self, weight: Tensor, rows: slice, gradient: Tensor) -> None:
         """Notes a gradient of those rows of `weight`."""
         for row, part in zip(range(len(weight))[rows], gradient, strict=True):
