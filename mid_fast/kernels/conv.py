@@ -114,8 +114,8 @@ def conv_input_grad(
 ) -> Gated:
     out, gate = new_maps(grad, (len(grad), filters.shape[4], *size)), dense(gate)
     shape, groups = ConvShape.of(out, filters.shape[1], window, bypass.stride > 1), group_count(filters, gate.stats)
-    if gate.mask is not None and gate.raw is not None:  # the longest epilogue
-        tiling = tiling._replace(registers=ALL_REGISTERS)
+    if gate.mask is not None and gate.raw is not None and tiling in (SQUARE, LARGE):  # this epilogue would spill
+        tiling = SQUARE._replace(registers=ALL_REGISTERS)
     summed = shape.CIN * (gate.raw is not None)
     options = fit(tiling, (LONGEST_SIDE, shape.CIN, shape.COUT), grad, out, filters, column_sums=summed)
     blocks, cells = options["blocks"], pixel_count(out[:, :, :: window.stride, :: window.stride]) // groups

@@ -30,9 +30,7 @@ from mid_fast.kernels.tiling import LARGE, LONGEST_SIDE, SMALL, SQUARE, Tiling, 
 def _add_product(
     total: tl.tensor, term: Term, rows: Rows, n: tl.tensor, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr
 ) -> tl.tensor:
-    return pointwise_product(
-        total, term.x, term.filters + rows.group * N * K, rows, n, K, N, True, blocks, UNROLL=False
-    )
+    return pointwise_product(total, term.x, term.filters + rows.group * N * K, rows, n, K, N, True, blocks)
 
 
 @triton.jit
@@ -97,12 +95,10 @@ def gram_input_grad_kernel(
     tile, start = program_tile(N, blocks)
     rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
     correction += rows.group * (N + 1) * N
-    total = pointwise_product(
-        tl.zeros((blocks.M, blocks.N), tl.float32), x, correction, rows, n, N, N, False, blocks, UNROLL=False
-    )
+    total = pointwise_product(tl.zeros((blocks.M, blocks.N), tl.float32), x, correction, rows, n, N, N, False, blocks)
     offset = tl.load(correction + N * N + n, below(n, N), 0.0).to(tl.float32)
     total = tl.where(rows.live, (total + offset) * (1 / BOOST), 0.0)
-    total = pointwise_product(total, grad, filters + rows.group * K * N, rows, n, K, N, False, blocks, UNROLL=False)
+    total = pointwise_product(total, grad, filters + rows.group * K * N, rows, n, K, N, False, blocks)
     store_gated(out, partials, total, gate, rows.group, rows, start, N, blocks.REGISTERS)
 
 

@@ -50,16 +50,8 @@ def program_tile(N: tl.constexpr, blocks: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def opaque(end: tl.tensor) -> tl.tensor:
-    """`end`, for a grid of depth 1, in a form that keeps LLVM from unrolling a loop up to it."""
+    """`end`, for a grid of depth 1, in a form that keeps LLVM from unrolling a loop up to it, and spilling."""
     return end * tl.num_programs(2)
-
-
-@triton.jit
-def _loop_end(end: tl.tensor) -> tl.tensor:
-    """Before sm_90 the operands pass through the registers, and an unrolled loop spills."""
-    if not tl.target_info.cuda_capability_geq(9, 0):
-        end = opaque(end)
-    return end
 
 
 @triton.jit
@@ -83,12 +75,9 @@ def accumulate(total: tl.tensor, values: tl.tensor, weights: tl.tensor, blocks: 
 @triton.jit
 def pointwise_product(
     total: tl.tensor, x: tl.tensor, matrix: tl.tensor, rows: Rows, n: tl.tensor,
-    K: tl.constexpr, N: tl.constexpr, TRANSPOSE: tl.constexpr, blocks: tl.constexpr, UNROLL: tl.constexpr = True,
+    K: tl.constexpr, N: tl.constexpr, TRANSPOSE: tl.constexpr, blocks: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """total + x · matrix for the columns `n`. The matrix is stored as (K, N) or, with TRANSPOSE, as (N, K).
-
-    A kernel with two such loops must not UNROLL them, or it spills.
-    """
+    """total + x · matrix for the columns `n`. The matrix is stored as (K, N) or, with TRANSPOSE, as (N, K)."""
     k = tl.arange(0, blocks.K)
     a = x + rows.index * K + k[None, :]
     if TRANSPOSE:
@@ -96,7 +85,7 @@ def pointwise_product(
     else:
         b = matrix + k[:, None] * N + n
     total = oriented(total, blocks)
-    for first in range(0, K if K <= blocks.K else _loop_end(K) if UNROLL else opaque(K), blocks.K):
+    for first in range(0, K if K <= blocks.K else opaque(K), blocks.K):
         real = below(first + k, K)
         values = tl.load(a + first, rows.live & real[None, :], 0.0)
         weights = tl.load(b + (first if TRANSPOSE else first * N), real[:, None] & below(n, N), 0.0)
@@ -146,7 +135,7 @@ def window_product(
     a = x + ((rows.index // (shape.OH * shape.OW) * shape.H + top) * shape.W + left) * shape.CIN + k[None, :]
     b = filters + n * (SPANS * SPAN) + k[:, None]
     total = oriented(tl.zeros((blocks.M, blocks.N), tl.float32), blocks)
-    for trip in range(_loop_end(SPANS * CHUNKS)):
+    for trip in range(opaque(SPANS * CHUNKS)):
         span, chunk = _divmod(trip, CHUNKS)
         tap, part = _divmod(span, shape.STACK)
         down, across = _divmod(tap, ACROSS)
@@ -184,7 +173,7 @@ def transposed_window_product(
     a = grad + ((cells.index // (PH * PW) * shape.OH + top) * shape.OW + left) * shape.COUT + k[None, :]
     b = filters + (k[:, None] * shape.S * shape.S + last_tap) * shape.CIN + n
     total = oriented(tl.zeros((blocks.M, blocks.N), tl.float32), blocks)
-    for trip in range(_loop_end(taps_down * taps_across * CHUNKS)):
+    for trip in range(opaque(taps_down * taps_across * CHUNKS)):
         tap, chunk = _divmod(trip, CHUNKS)
         down, across = _divmod(tap, taps_across)
         first = chunk * blocks.K
