@@ -18,6 +18,19 @@ def _power(x: tl.tensor, p: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _pixel_power(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """A small whole exponent, as the usual 3 is, needs no logarithm."""
+    if P == 1 or P == 2 or P == 3 or P == 4:
+        result = x
+        for factors in tl.static_range(2, 5):
+            if factors <= P:
+                result *= x
+    else:
+        result = _power(x, P)
+    return result
+
+
+@triton.jit
 def _row(
     row: tl.tensor, H: tl.constexpr, W: tl.constexpr, C: tl.constexpr, STRIPES: tl.constexpr,
     BW: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
@@ -39,22 +52,23 @@ def _parts(C: tl.constexpr, STRIPES: tl.constexpr, BP: tl.constexpr, BC: tl.cons
 
 @triton.jit
 def gem_forward_kernel(
-    x: tl.tensor, out: tl.tensor, p: tl.float32, floor: tl.float32, H: tl.constexpr, W: tl.constexpr, C: tl.constexpr,
-    STRIPES: tl.constexpr, BW: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, floor: tl.float32, p: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
+    C: tl.constexpr, STRIPES: tl.constexpr, BW: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[part, c] = (the mean over the part's pixels of max(x, floor)^p)^(1 / p)."""
     total = tl.zeros((BP, BC), tl.float32)
     for row in range(H):
         offsets, live, weight = _row(row, H, W, C, STRIPES, BW, BP, BC)
         value = tl.load(x + offsets, live, 0.0).to(tl.float32)
-        total += weight * tl.sum(tl.where(live, _power(tl.where(value < floor, floor, value), p), 0.0), 0)[None, :]
+        powers = _pixel_power(tl.where(value < floor, floor, value), p)
+        total += weight * tl.sum(tl.where(live, powers, 0.0), 0)[None, :]
     parts, real = _parts(C, STRIPES, BP, BC)
     tl.store(out + parts, _power(tl.where(real, total, 1.0), 1.0 / p), real)
 
 
 @triton.jit
 def gem_grad_kernel(
-    x: tl.tensor, out: tl.tensor, grad: tl.tensor, d_x: tl.tensor, p: tl.float32, floor: tl.float32,
+    x: tl.tensor, out: tl.tensor, grad: tl.tensor, d_x: tl.tensor, floor: tl.float32, p: tl.constexpr,
     H: tl.constexpr, W: tl.constexpr, C: tl.constexpr, STRIPES: tl.constexpr,
     BW: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -64,24 +78,24 @@ def gem_grad_kernel(
     for row in range(H):
         offsets, live, weight = _row(row, H, W, C, STRIPES, BW, BP, BC)
         value = tl.load(x + offsets, live, 0.0).to(tl.float32)
-        slope = tl.where(value >= floor, _power(tl.maximum(value, floor), p - 1.0), 0.0)
+        slope = tl.where(value >= floor, _pixel_power(tl.maximum(value, floor), p - 1.0), 0.0)
         tl.store(d_x + offsets, (slope * tl.sum(weight * factor, 0)[None, :]).to(d_x.dtype.element_ty), live)
 
 
-def _launch(kernel: Any, x: Tensor, stripes: int, *args: Any) -> None:
+def _launch(kernel: Any, x: Tensor, stripes: int, p: float, *args: Any) -> None:
     images, channels, height, width = x.shape
     blocks = {"BW": triton.next_power_of_2(width), "BP": triton.next_power_of_2(stripes + 1), "BC": _CHANNELS}
     grid = images, triton.cdiv(channels, _CHANNELS)
-    launch(kernel, grid, dense(x), *args, H=height, W=width, C=channels, STRIPES=stripes, **blocks)
+    launch(kernel, grid, dense(x), *args, p=p, H=height, W=width, C=channels, STRIPES=stripes, **blocks)
 
 
 def gem_forward(x: Tensor, stripes: int, p: float, floor: float) -> Tensor:
     out = x.new_empty((len(x), stripes + 1, x.shape[1]), dtype=torch.float32)
-    _launch(gem_forward_kernel, x, stripes, out, p, floor)
+    _launch(gem_forward_kernel, x, stripes, p, out, floor)
     return out
 
 
 def gem_grad(x: Tensor, out: Tensor, grad: Tensor, p: float, floor: float) -> Tensor:
     d_x = new_maps(x, x.shape)
-    _launch(gem_grad_kernel, x, out.shape[1] - 1, dense(out), dense(grad), d_x, p, floor)
+    _launch(gem_grad_kernel, x, out.shape[1] - 1, p, dense(out), dense(grad), d_x, floor)
     return d_x
