@@ -18,6 +18,8 @@ from mid_fast.model.backends.eager import Eager
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.ops.gem import FLOOR, gem_forward
 from mid_fast.ops.images import augment_images, mix_regions
+from mid_fast.ops.losses import identity_terms, triplet_terms
+from mid_fast.ops.perceptron import perceptron
 from mid_fast.settings.modality import PAIR
 from mid_fast.settings.recipes import override_settings
 from mid_fast.training.routes import Route
@@ -39,6 +41,9 @@ class Stock(Eager):
     decomposed = staticmethod(folded_conv2d)
     augment = staticmethod(augment_images.reference)
     mix = staticmethod(mix_regions.reference)
+    identity_terms = staticmethod(identity_terms.reference)
+    triplet_terms = staticmethod(triplet_terms.reference)
+    perceptron = staticmethod(perceptron.reference)
     reward = staticmethod(ops.mixup_reward_reference)
 
     def convolved(self, unit, x, modalities):

@@ -183,7 +183,11 @@ def test_a_float32_stem_may_truncate_to_tf32_only_where_that_is_switched_on():
 
 @pytest.mark.parametrize("name", KERNEL_OPS)
 def test_opcheck(name, kernel_device):
-    op, differentiable = KERNEL_OPS[name], name in ("gem_forward", "fold_filters")
+    op = KERNEL_OPS[name]
+    differentiable = name in ("gem_forward", "fold_filters", "identity_terms", "triplet_terms", "perceptron")
+
+    def prepared(tensor):
+        return tensor.to(kernel_device, copy=True).requires_grad_(differentiable and tensor.is_floating_point())
+
     args = op.schema.flatten(calls(torch.float32)[name][-1])
-    args = tree_map_only(torch.Tensor, lambda t: t.to(kernel_device, copy=True).requires_grad_(differentiable), args)
-    torch.library.opcheck(op.registered, args)
+    torch.library.opcheck(op.registered, tree_map_only(torch.Tensor, prepared, args))

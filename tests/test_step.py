@@ -141,10 +141,10 @@ def test_the_agent_finds_the_best_ratio_of_a_toy_task():
         kind = torch.randint(2, (64, 1))
         best = torch.tensor([[0.2, 0.7], [0.8, 0.3]])[kind[:, 0]]
         state = agent.state(kind.repeat(2, 1)[..., None, None] + 0.1 * torch.randn(128, 2, 2, 2), Eager())
-        logits = agent.logits(state)
+        logits = agent.logits(state, Eager())
         action = (logits.detach() + torch.randn(64, 2)).sigmoid()
         adam.zero_grad()
-        sum(agent.losses(state, logits, action, -(action - best).square().sum(1))).backward()
+        sum(agent.losses(state, logits, action, -(action - best).square().sum(1), Eager())).backward()
         adam.step()
     assert (logits.sigmoid() - best).abs().mean() < 0.06  # always answering 0.5 is off by 0.25
 

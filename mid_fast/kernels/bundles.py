@@ -142,3 +142,36 @@ class SeamGrad(NamedTuple):
     d_filters: Tensor
     sums: Tensor
     products: Tensor
+
+
+class Mining(NamedTuple):
+    """Which points may be each anchor's positive and negative, in several (points, points) masks of each kind."""
+
+    positive: Tensor
+    negative: Tensor
+    margin: float
+
+
+class Triplets(NamedTuple):
+    """The (parts, points, points) distances, and each anchor's hardest triplet as (parts, masks, points)."""
+
+    distances: Tensor
+    furthest: Tensor
+    nearest: Tensor
+    terms: Tensor
+
+
+class Perceptron(NamedTuple):
+    """Two linear layers, as `torch.nn.Linear` holds them."""
+
+    weight: Tensor
+    bias: Tensor
+    out_weight: Tensor
+    out_bias: Tensor
+
+
+class Perceived(NamedTuple):
+    """A `Perceptron`'s hidden layer, after its ReLU, and its output."""
+
+    hidden: Tensor
+    out: Tensor

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call
 
+from mid_fast.kernels.bundles import Perceptron
 from mid_fast.model.backends.base import Backend, Maps
 from mid_fast.model.layers import ConvNorm
 from mid_fast.settings.groups import MixupSettings
@@ -29,6 +29,11 @@ class Half(nn.Module):
         nn.init.zeros_(last.bias)
         self.linear = nn.Sequential(nn.Linear(width + extra_inputs, width), nn.ReLU(), last)
 
+    @property
+    def layers(self) -> Perceptron:
+        """The linear layers' weights."""
+        return Perceptron(*self.linear.parameters())
+
 
 def _critic_input(summary: Tensor, action: Tensor) -> Tensor:
     # Centred and stretched, the few ratios are not lost among the summary's features. Raw, the critic learns their
@@ -49,21 +54,21 @@ class Agent(nn.Module):
         """The maps are detached, so that the agent's losses never reach the network."""
         return State(*backend.summaries([self.actor.unit, self.critic.unit], pair_maps))
 
-    def logits(self, state: State) -> Tensor:
+    def logits(self, state: State, backend: Backend[Maps]) -> Tensor:
         """Eq. 2 before its sigmoid: (b, G)."""
-        return self.actor.linear(state.actor)
+        return backend.perceptron(state.actor, self.actor.layers).out
 
-    def losses(self, state: State, logits: Tensor, action: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+    def losses(
+        self, state: State, logits: Tensor, action: Tensor, reward: Tensor, backend: Backend[Maps]
+    ) -> tuple[Tensor, Tensor]:
         """The actor's loss (Eq. 9) and the critic's (Eq. 10), given the `reward` that `action` earned."""
-        value = self.critic.linear(_critic_input(state.critic, action)).squeeze(1)
+        value = backend.perceptron(_critic_input(state.critic, action), self.critic.layers).out.squeeze(1)
         target = reward if self.config.reward_per == "pair" else reward.mean().expand_as(reward)
         critic_loss = F.mse_loss(value, target.to(value.dtype))
 
         # The actor climbs a frozen critic.
-        frozen = {name: weight.detach() for name, weight in self.critic.linear.named_parameters()}
-        actor_loss = -functional_call(
-            self.critic.linear, frozen, _critic_input(state.critic.detach(), logits.sigmoid())
-        ).mean()
+        frozen = Perceptron(*(weight.detach() for weight in self.critic.layers))
+        actor_loss = -backend.perceptron(_critic_input(state.critic.detach(), logits.sigmoid()), frozen).out.mean()
         if self.config.actor_anchor:
             actor_loss = actor_loss + self.config.actor_anchor * logits.square().mean()
         if self.config.hold_actor:

@@ -4,10 +4,14 @@ A batch is M modalities (visible, infrared and perhaps mixed) of P identities of
 is computed for all parts and modalities at once, since on a GPU the launches cost more than the arithmetic.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mid_fast.kernels.bundles import Mining
+from mid_fast.model.backends.base import Backend
 from mid_fast.settings.config import Config
 
 _MODALITY_PAIRS = (0, 1), (0, 2), (1, 2)  # those of λ1, λ2 and λ3
@@ -16,7 +20,8 @@ _MODALITY_PAIRS = (0, 1), (0, 2), (1, 2)  # those of λ1, λ2 and λ3
 class NetworkLoss(nn.Module):
     """Eq. 8, with the masks of its triplets made once."""
 
-    lambdas: Tensor
+    identity_weights: Tensor
+    triplet_weights: Tensor
     positive: Tensor
     negative: Tensor
 
@@ -33,32 +38,30 @@ class NetworkLoss(nn.Module):
         both, same = member[:, :, None] & member[:, None], identity[:, None] == identity
         self.register_buffer("positive", both & same, persistent=False)  # (pairs, points, points)
         self.register_buffer("negative", both & ~same, persistent=False)
-        self.register_buffer("lambdas", torch.tensor(config.lambdas, dtype=torch.float64).float(), persistent=False)
 
-    def identity(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Eq. 6 for each modality, summed over the parts. `logits` is (M·b, parts, classes) and `labels` (b,)."""
-        targets = labels.repeat(self.modalities)[:, None].expand(logits.shape[:2])
-        each = F.cross_entropy(
-            logits.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=self.config.smoothing
-        )
-        return each.view(self.modalities, -1).sum(1) / len(labels)
+        # Each term's weight in Eq. 8. Eq. 6 is summed over the parts, and Eq. 7 averaged.
+        lambdas, parts = torch.tensor(config.lambdas, dtype=torch.float64), config.stripes + 1
+        images, anchors = config.identities * config.instances, 2 * config.identities * each
+        of_image = (lambdas[3:][: self.modalities] / images).repeat_interleave(images)
+        of_pair = lambdas[: len(pairs)] / (parts * (anchors if config.triplet_reduction == "mean" else 1))
+        of_anchor = of_pair.repeat_interleave(len(identity))
+        self.register_buffer("identity_weights", of_image.repeat(parts).float(), persistent=False)
+        self.register_buffer("triplet_weights", of_anchor.repeat(parts).float(), persistent=False)
 
-    def triplet(self, features: Tensor) -> Tensor:
-        """Eq. 7 for each pair of modalities, averaged over the parts. `features` is (M·b, parts, D)."""
+    def identity(self, logits: Tensor, labels: Tensor, backend: Backend[Any]) -> Tensor:
+        """Eq. 6, weighted. `logits` is (M·b, parts, classes) and `labels` (b,)."""
+        terms = backend.identity_terms(logits.transpose(0, 1), labels, self.config.smoothing)
+        return terms.flatten().dot(self.identity_weights)
+
+    def triplet(self, features: Tensor, backend: Backend[Any]) -> Tensor:
+        """Eq. 7 for each pair of modalities, weighted. `features` is (M·b, parts, D)."""
         config = self.config
         if config.triplet_normalise:
             features = F.normalize(features, dim=-1)
-        if config.triplet == "centre":
-            features = features.unflatten(0, (-1, config.instances)).mean(1)
-        points = features.transpose(0, 1)
-        distance = torch.linalg.vector_norm(points[:, :, None] - points[:, None], dim=-1)[:, None]
-        furthest = torch.where(self.positive, distance, 0).max(-1).values
-        nearest = torch.where(self.negative, distance, torch.inf).min(-1).values  # inf for a point outside the pair
-        total = (config.margin + furthest - nearest).relu().sum(-1).mean(0)
-        anchors = 2 * len(features) // self.modalities
-        return total / anchors if config.triplet_reduction == "mean" else total
+        instances = config.instances if config.triplet == "centre" else 1
+        triplets = backend.triplet_terms(features, instances, Mining(self.positive, self.negative, config.margin))
+        return triplets.terms.flatten().dot(self.triplet_weights)
 
-    def forward(self, features: Tensor, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, logits: Tensor, labels: Tensor, backend: Backend[Any]) -> tuple[Tensor, Tensor]:
         """The identity and the triplet half of Eq. 8."""
-        identity, triplet = self.identity(logits, labels), self.triplet(features)
-        return (identity * self.lambdas[3:][: len(identity)]).sum(), (triplet * self.lambdas[: len(triplet)]).sum()
+        return self.identity(logits, labels, backend), self.triplet(features, backend)

@@ -46,7 +46,7 @@ class Objective(nn.Module):
         policy = ratios = chance
         if agent:
             state = agent.state(maps, backend)
-            choice = agent.logits(state)  # Eq. 2
+            choice = agent.logits(state, backend)  # Eq. 2
             policy, ratios = choice.detach().sigmoid(), (choice.detach() + chance).sigmoid()
         if config.mixup != "none":
             mixed = backend.mix(images, ratios)  # Eq. 1
@@ -54,7 +54,7 @@ class Objective(nn.Module):
 
         features = network.features(maps, PAIR if config.mixup == "none" else ALL, backend)  # Eq. 5
         logits = network.logits(features)
-        identity_loss, triplet_loss = self.loss(features, logits, labels)  # Eq. 6 to 8
+        identity_loss, triplet_loss = self.loss(features, logits, labels, backend)  # Eq. 6 to 8
 
         descriptors = features.detach().flatten(1)
         actor_loss = critic_loss = reward = features.new_zeros(())
@@ -62,7 +62,7 @@ class Objective(nn.Module):
             f_rgb, f_ir, f_mix = descriptors.chunk(3)
             rules = {"drop_source": config.drop_source, "margin": config.reward_margin}
             reward = backend.reward(f_rgb, f_ir, f_mix, labels, config.instances, **rules)  # Eq. 3 and 4
-            actor_loss, critic_loss = agent.losses(state, choice, ratios, reward)  # Eq. 9 and 10
+            actor_loss, critic_loss = agent.losses(state, choice, ratios, reward, backend)  # Eq. 9 and 10
 
         losses = torch.stack([identity_loss, triplet_loss, actor_loss, critic_loss])
         spread = F.normalize(descriptors[: len(labels)]).var(0).sum()  # 0 when all images look alike to the network

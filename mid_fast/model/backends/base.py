@@ -7,7 +7,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from mid_fast import ops
+from mid_fast.kernels.bundles import Perceived, Triplets
 from mid_fast.model.layers import ConvNorm
+from mid_fast.ops.losses import identity_terms, triplet_terms
+from mid_fast.ops.perceptron import perceptron
 
 Maps = TypeVar("Maps")  # a backend's own form of a batch of feature maps
 
@@ -66,6 +69,18 @@ class Backend(ABC, Generic[Maps]):
     def mix(self, pairs: Tensor, ratios: Tensor) -> Tensor:
         """`ops.regional_mix`."""
         return ops.regional_mix(pairs, ratios)
+
+    def identity_terms(self, *args: Any) -> Tensor:
+        """`ops.losses.identity_terms`."""
+        return identity_terms(*args)
+
+    def triplet_terms(self, *args: Any) -> Triplets:
+        """`ops.losses.triplet_terms`."""
+        return triplet_terms(*args)
+
+    def perceptron(self, *args: Any) -> Perceived:
+        """`ops.perceptron.perceptron`."""
+        return perceptron(*args)
 
     def reward(self, *args: Any, **rules: Any) -> Tensor:
         """`ops.mixup_reward`."""

@@ -27,15 +27,20 @@ from mid_fast.kernels.bundles import (
     GramGrad,
     GramNorm,
     Lowered,
+    Mining,
     Moments,
     Normed,
+    Perceived,
+    Perceptron,
     Pooled,
     Seam,
     SeamGrad,
     Term,
+    Triplets,
     Window,
 )
-from mid_fast.ops import conv, gem, gram, images, macd, norm, pool
+from mid_fast.ops import conv, gem, gram, images, losses, macd, norm, pool
+from mid_fast.ops import perceptron as mlp
 from mid_fast.ops.choice.bounds import OF_THE_RESULT, OF_THE_TERMS, Comparison, close, widened
 from mid_fast.ops.common import as_maps, as_rows
 
@@ -235,6 +240,40 @@ def gem_forward(result: Tensor, x: Tensor, stripes: int, p: float, floor: float)
 def gem_grad(result: Tensor, x: Tensor, out: Tensor, grad: Tensor, p: float, floor: float) -> Comparisons:
     exact, terms = (gem.gem_grad.reference(*widened((x, out, g)), p, floor) for g in (grad, grad.abs()))
     yield close("the gradient", result, exact, terms)
+
+
+def identity_terms(result: Tensor, logits: Tensor, *rest: Any) -> Comparisons:
+    exact = losses.identity_terms.reference(logits.double(), *rest)
+    yield close("the terms", result, exact, 1 + logits.double().abs().amax(2))
+
+
+def identity_terms_grad(result: Tensor, grad: Tensor, logits: Tensor, *rest: Any) -> Comparisons:
+    exact = losses.identity_terms_grad.reference(grad.double(), logits.double(), *rest)
+    yield close("the gradient", result, exact, grad.double().abs()[..., None])
+
+
+def triplet_terms(result: Triplets, features: Tensor, instances: int, mining: Mining) -> Comparisons:
+    exact, size = losses.triplet_terms.reference(features.double(), instances, mining), features.norm(dim=2).max()
+    yield close("the distances", result.distances, exact.distances, size)
+    exact = losses.hardest_triplets(result.distances.double(), mining)
+    yield Comparison("the furthest positives", result.furthest, exact.furthest)
+    yield Comparison("the nearest negatives", result.nearest, exact.nearest)
+    yield close("the terms", result.terms, exact.terms, size + mining.margin)
+
+
+def triplet_terms_grad(result: Tensor, grad: Tensor, features: Tensor, triplets: Triplets) -> Comparisons:
+    exact = losses.triplet_terms_grad.reference(*widened((grad, features, triplets)))
+    closest = torch.where(triplets.distances > 0, triplets.distances, torch.inf).min()
+    yield close("the gradient", result, exact, 4 * grad.abs().max() * features.abs().max() / closest)
+
+
+def perceptron(result: Perceived, x: Tensor, layers: Perceptron) -> Comparisons:
+    yield from map(close, ("the hidden layer", "the output"), result, *_exact_and_terms(mlp.perceptron, x, layers))
+
+
+def perceptron_grad(result: tuple[Tensor, ...], *args: Any) -> Comparisons:
+    names = (f"the gradient of {name}" for name in ("x", *Perceptron._fields))
+    yield from map(close, names, result, *_exact_and_terms(mlp.perceptron_grad, *args))
 
 
 def augment_images(result: Tensor, *args: Any) -> Comparisons:

@@ -104,7 +104,7 @@ def mixup(subject: Subject) -> Figure:
             agent = Agent(backbone.state_channels, config).eval()
         agent.load_state_dict(subject.model.part("agent"))
         state = agent.state(backbone.early(normalised_images(pairs), PAIR, backend), backend)
-        ratios, label = agent.logits(state).sigmoid(), "agent"
+        ratios, label = agent.logits(state, backend).sigmoid(), "agent"
     mixed = (
         ops.images.mix_regions.reference(pairs.float().permute(0, 3, 1, 2), ratios).permute(0, 2, 3, 1).round().byte()
     )
