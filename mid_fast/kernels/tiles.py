@@ -169,7 +169,7 @@ def store_gated(
     thread's `REGISTERS` is done in halves.
     """
     grad = rounded_for(out, grad)  # first, which halves the registers that it takes
-    if gate.raw is not None and grad.numel > 64 * (REGISTERS + 1):
+    if (gate.raw is not None or gate.mask is not None) and grad.numel > 64 * (REGISTERS + 1):
         left, right = halves(grad)
         store_gated(out, partials, left, gate, group, rows, start, C, REGISTERS)
         store_gated(out, partials, right, gate, group, rows, start + left.shape[1], C, REGISTERS)
