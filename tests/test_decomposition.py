@@ -5,9 +5,12 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mid_fast import MACDConv2d, UserError, decompose, use_modality
 from mid_fast.model.decomposition import plain_copy
+from mid_fast.ops import macd_conv2d_reference
+from tests.helpers import assert_close
 
 
 class Standardised(nn.Conv2d):
@@ -98,3 +101,42 @@ def test_frozen_weights_stay_frozen_and_a_refusal_changes_nothing():
     with pytest.raises(UserError, match="parametrisation"):
         decompose(model)
     assert type(model[0]) is nn.Conv2d and model[0].weight.shape == (4, 3, 3, 3)
+
+
+class OpNames(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen += [op.overloadpacket.__name__] * (op.namespace == "mid_fast")
+        return op(*args, **(kwargs or {}))
+
+
+def small_cnn():
+    return nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1, bias=False), nn.ReLU(inplace=True), nn.Conv2d(4, 4, (1, 3), groups=2))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_an_ordinary_convolution_becomes_the_op_and_keeps_its_inputs_layout(layout, kernel_device):
+    model = with_modalities_apart(decompose(small_cnn())).to(kernel_device)
+    x = torch.randn(4, 3, 9, 9).to(kernel_device, memory_format=layout)
+    with OpNames() as ops:
+        y = model(x)
+    assert ops.seen == ["macd_conv2d", "fold_filters"] and y.is_contiguous(memory_format=layout)
+    y.square().sum().backward()
+
+    reference = copy.deepcopy(model).cpu().double()
+    first, second = reference[0], reference[2]
+    maps = macd_conv2d_reference(x.cpu().double(), first.bases, first.coeff, 2, 1).relu().chunk(2)
+    weights = torch.einsum("mkyx,kio->moiyx", second.bases, second.coeff)
+    expected = torch.cat([nn.functional.conv2d(maps[m], weights[m], second.bias, groups=2) for m in range(2)])
+    gradients = torch.autograd.grad(expected.square().sum(), list(reference.parameters()))
+    assert_close([y, *(p.grad for p in model.parameters())], [expected, *gradients], 1e-5)
+
+
+def test_an_exported_network_has_no_op_of_ours():
+    model, x = with_modalities_apart(decompose(small_cnn().eval())), torch.randn(2, 3, 9, 9)
+    exported = torch.export.export(model, (x,))
+    assert "ops.mid_fast" not in exported.graph_module.code
+    torch.testing.assert_close(exported.module()(x), model(x))

@@ -58,7 +58,7 @@ def fold_filters_grad_kernel(
 
 
 def _plan(bases: Tensor, coeff: Tensor) -> tuple[int, dict[str, int]]:
-    (count, cin, cout), taps = coeff.shape, bases.shape[2] ** 2
+    (count, cin, cout), taps = coeff.shape, bases[0, 0].numel()
     blocks = {"BT": max(triton.next_power_of_2(taps), 16), "BP": _PAIRS, "BK": _BASES, "num_warps": 8}
     return triton.cdiv(cin * cout, _PAIRS), {"K": count, "T": taps, "CIN": cin, "COUT": cout, **blocks}
 

@@ -3,33 +3,40 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from mid_fast.model.layers import MACDConv2d
+from mid_fast.ops.common import by_modality
+from mid_fast.ops.macd import fold_filters, macd_conv2d
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.modality import modality_index
 
 
-def _by_modality(x: Tensor, numbers: range, layer: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """`layer(m, images)` for each modality's equal share of the batch, joined again."""
-    if len(numbers) == 1:
-        return layer(numbers[0], x)
-    if x.dim() != 4 or x.shape[0] % len(numbers):
+def _refuse_uneven(x: Tensor, modalities: range) -> None:
+    if len(modalities) > 1 and (x.dim() != 4 or x.shape[0] % len(modalities)):
         raise UserError(
-            f"a batch of shape {tuple(x.shape)} does not split into {len(numbers)} equal modalities. "
+            f"a batch of shape {tuple(x.shape)} does not split into {len(modalities)} equal modalities. "
             "For images of one, use `with mid_fast.use_modality(model, m):`"
         )
-    return torch.cat([layer(m, group) for m, group in zip(numbers, x.chunk(len(numbers)), strict=True)])
+
+
+def _is_ordinary(conv: nn.Conv2d) -> bool:
+    """Whether `macd_conv2d` and a bias compute all that it does."""
+    geometry = conv.kernel_size, conv.stride, conv.padding
+    square = all(isinstance(pair, tuple) and pair[0] == pair[-1] for pair in geometry)
+    own_code = type(conv) is not nn.Conv2d or conv._forward_hooks or conv._forward_pre_hooks
+    return square and not own_code and (conv.groups, conv.dilation, conv.padding_mode) == (1, (1, 1), "zeros")
 
 
 class DecomposedConv2d(MACDConv2d):
-    """A `MACDConv2d` that lends each modality's filter to the convolution it replaced.
+    """A `MACDConv2d` in place of a convolution of any kind.
 
-    So groups, dilation, bias, padding and a subclass's own forward all stay as they were.
+    An ordinary one becomes `macd_conv2d`. Any other is lent each modality's filter, so that its groups, dilation,
+    padding or a subclass's own forward stay as they were.
     """
 
     def __init__(self, conv: nn.Conv2d, modalities: int, num_bases: int) -> None:
@@ -47,29 +54,35 @@ class DecomposedConv2d(MACDConv2d):
                 raise
             return getattr(self.conv, name)
 
-    def _weight(self, modality: int) -> Tensor:
-        """(Cout, Cin, height, width), contiguous: another layout would pass to the output, and break a `view`."""
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            taps = self.coeff.flatten(1).T @ self.bases[modality].flatten(1)
-        return taps.view(*self.coeff.shape[1:], *self.bases.shape[2:]).transpose(0, 1).contiguous()
+    def _as_weights(self, filters: Tensor) -> Tensor:
+        """(M, Cout, Cin, height, width), contiguous: another layout would pass to the output, and break a `view`."""
+        return filters.permute(0, 1, 4, 2, 3).to(self.coeff.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def forward(self, x: Tensor, modalities: slice | int | None = None) -> Tensor:
-        """As `MACDConv2d.forward`."""
+        """As `MACDConv2d.forward`, but the output is channels-last only if `x` is."""
+        conv, bases = self.conv, self.bases[self._rows(modalities)]
+        _refuse_uneven(x, range(len(bases)))
+        exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()  # other runtimes lack our ops
+        if _is_ordinary(conv) and x.dim() == 4 and not exporting:
+            y = macd_conv2d(x, bases, self.coeff, conv.stride[0], cast("int", conv.padding[0]))
+            y = y if x.stride(1) == 1 else y.contiguous()
+            return y if conv.bias is None else y + conv.bias.to(y.dtype)[:, None, None]
+        weights = self._as_weights((fold_filters.reference if exporting else fold_filters)(bases, self.coeff))
 
-        def convolve(modality: int, images: Tensor) -> Tensor:
-            return functional_call(self.conv, {"weight": self._weight(modality)}, images, tie_weights=False)
+        def convolve(row: int, images: Tensor) -> Tensor:
+            return functional_call(conv, {"weight": weights[row]}, images, tie_weights=False)
 
-        return _by_modality(x, range(len(self.bases))[self._rows(modalities)], convolve)
+        return by_modality(x, range(len(bases)), convolve)
 
     def plain(self, modality: int) -> nn.Module:
         """The ordinary convolution that this is for one modality."""
-        conv = copy.deepcopy(self.conv)
-        conv.weight = nn.Parameter(self._weight(modality).detach())
+        conv, filters = copy.deepcopy(self.conv), fold_filters.reference(self.bases[modality, None], self.coeff)
+        conv.weight = nn.Parameter(self._as_weights(filters)[0].detach())
         return conv
 
 
 class OwnNorms(nn.Module):
-    """A batch norm for each modality, all starting as copies of one."""
+    """A batch norm for each modality, all starting as copies of one. They stay modules, since many have more to do."""
 
     active = slice(None)  # see `use_modality`
 
@@ -80,7 +93,8 @@ class OwnNorms(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """`x` is one equal group of images for each active modality."""
-        return _by_modality(x, range(len(self.norms))[self.active], lambda m, images: self.norms[m](images))
+        _refuse_uneven(x, active := range(len(self.norms))[self.active])
+        return by_modality(x, active, lambda m, images: self.norms[m](images))
 
     def plain(self, modality: int) -> nn.Module:
         """That modality's norm."""

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from mid_fast.model.backbone import EARLY_STAGES
 from mid_fast.model.backends.base import Backend
 from mid_fast.model.decomposition import OwnNorms, decompose, plain_copy, use_modality
+from mid_fast.ops.common import by_modality
 from mid_fast.runtime.errors import UserError, needs
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED, PIXEL_MEAN, PIXEL_STD
@@ -166,16 +167,14 @@ class TimmBackbone(nn.Module):
     def _run(self, links: list[Link], x: Tensor, modalities: slice) -> Tensor:
         apart = [link for link in links if link.stage < self._stages_apart]
         alone, together = self._sequence(apart), self._sequence(links[len(apart) :])
+
+        def through_alone(modality: int, images: Tensor) -> Tensor:
+            with use_modality(alone, modality):
+                return alone(images)
+
         mixed_precision = x.dtype != next(self.model.parameters()).dtype
         with torch.autocast(x.device.type, x.dtype, cache_enabled=False) if mixed_precision else nullcontext():
-            if apart:
-                outputs = []
-                for m, group in enumerate(x.chunk(modalities.stop - modalities.start), modalities.start):
-                    with use_modality(alone, m):
-                        outputs.append(alone(group))
-                maps = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-            else:
-                maps = x
+            maps = by_modality(x, range(modalities.start, modalities.stop), through_alone) if apart else x
             with use_modality(together, modalities), self._statistics_left_alone(together, modalities):
                 return together(maps).to(x.dtype)
 

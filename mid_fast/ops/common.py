@@ -1,7 +1,7 @@
 """Argument checks and precision rules that the ops share."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,6 +56,13 @@ def as_maps(rows: Tensor, like: Tensor) -> Tensor:
     """(..., C) → (N, C, H, W), channels-last, for the pixels of `like`."""
     n, _, h, w = like.shape
     return channels_last(rows.reshape(n, h, w, rows.shape[-1]).permute(0, 3, 1, 2))
+
+
+def by_modality(x: Tensor, modalities: range, layer: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """`layer(m, images)` for each modality's equal group of the batch, joined again."""
+    if len(modalities) == 1:
+        return layer(modalities[0], x)
+    return torch.cat([layer(m, group) for m, group in zip(modalities, x.chunk(len(modalities)), strict=True)])
 
 
 def safe_for_onednn(x: Tensor, size: int, stride: int, padding: int) -> tuple[Tensor, int]:

@@ -48,14 +48,19 @@ def macd_conv2d_reference(x: Tensor, bases: Tensor, coeff: Tensor, stride: int =
     return torch.cat([F.conv2d(group, pointwise) for group in filtered])
 
 
-@kernel_op("fold")
+def _has_kernel(*args: Tensor) -> bool:
+    bases = args[-2]
+    return bases.shape[2] * bases.shape[3] <= 64  # a program holds all the taps
+
+
+@kernel_op("fold", _has_kernel)
 def fold_filters(bases: Tensor, coeff: Tensor) -> Tensor:
     """The filters of Eq. 5, (M, Cout, S, S, Cin), in float32 or wider."""
     dtype = wide(bases.dtype)
     return torch.einsum("mkyx,kio->moyxi", bases.to(dtype), coeff.to(dtype)).contiguous()
 
 
-@kernel_op("fold")
+@kernel_op("fold", _has_kernel)
 def fold_filters_grad(grad: Tensor, bases: Tensor, coeff: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of `bases` and `coeff`, from that of the filters."""
     d_bases = torch.einsum("moyxi,kio->mkyx", grad, coeff.to(grad.dtype))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mid_fast.kernels.bundles import EPS, INVERSE, MEAN, SCALE, SHIFT, Activation, Gate, Gated, Normed
 from mid_fast.ops.choice.dispatch import kernel_op, uses_triton
-from mid_fast.ops.common import FLOATS, as_maps, as_rows, check, wide
+from mid_fast.ops.common import FLOATS, as_maps, as_rows, by_modality, check, wide
 
 
 def _wide_rows(x: Tensor, groups: int) -> Tensor:
@@ -129,14 +129,21 @@ def batch_norm_act(x: Tensor, affine: Tensor, residual: Tensor | None = None) ->
     return _NormAct.apply(x, affine, residual, stats), stats[:, :2]
 
 
+def torch_batch_norm(x: Tensor, affine: Tensor, running: Tensor | None, training: bool, momentum: float) -> Tensor:
+    """torch's own batch norm, for one modality's (2, C) γ and β and its running mean and variance."""
+    mean, variance = (None, None) if running is None else (running[0], running[1])
+    gamma, beta = affine
+    return F.batch_norm(x, mean, variance, gamma, beta, training, momentum, EPS)
+
+
 def _with_torchs_norm(x: Tensor, affine: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     """On a CPU this is several times as fast as the primitives' plain versions."""
-    outputs, statistics = [], []
-    for group, (gamma, beta) in zip(x.to(affine.dtype).chunk(len(affine)), affine, strict=True):
-        mean, variance = torch.zeros_like(gamma), torch.zeros_like(gamma)
-        outputs.append(F.batch_norm(group, mean, variance, gamma, beta, training=True, momentum=1.0, eps=EPS))
-        statistics.append(torch.stack([mean, variance]))
-    y = torch.cat(outputs)
+    statistics = [torch.zeros_like(pair) for pair in affine]
+
+    def normalise(m: int, group: Tensor) -> Tensor:
+        return torch_batch_norm(group, affine[m], statistics[m], training=True, momentum=1.0)
+
+    y = by_modality(x.to(affine.dtype), range(len(affine)), normalise)
     return (y if residual is None else y.add_(residual)).relu_().to(x.dtype), torch.stack(statistics)
 
 

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast import ops
-from mid_fast.kernels.bundles import EPS
 from mid_fast.model.backends.base import Backend, Branch
 from mid_fast.model.layers import NORM_MOMENTUM, ConvNorm
+from mid_fast.ops.common import by_modality
+from mid_fast.ops.norm import torch_batch_norm
 from mid_fast.settings.modality import PAIR
 
 
@@ -24,10 +25,8 @@ class Eager(Backend[Tensor]):
         # to the others once and not after every layer.
         own = [block for block in blocks if block.own_norms]
         if own:
-            outputs = []
-            for m, group in enumerate(x.chunk(modalities.stop - modalities.start), modalities.start):
-                outputs.append(super().through(own, group, slice(m, m + 1)))
-            x = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+            numbers = range(modalities.start, modalities.stop)
+            x = by_modality(x, numbers, lambda m, images: Backend.through(self, own, images, slice(m, m + 1)))
         return super().through(blocks[len(own) :], x, modalities)
 
     def convolved(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
@@ -36,10 +35,9 @@ class Eager(Backend[Tensor]):
 
     def normalised(self, unit: ConvNorm, x: Tensor, modalities: slice) -> Tensor:
         """unit(x). With own norms, `x` is of one modality."""
-        ((gamma, beta),), running = unit.affine[unit.norm_rows(modalities)], unit.running_statistics(modalities)
-        mean, variance = (None, None) if running is None else (running[0, 0], running[0, 1])
+        (affine,), running = unit.affine[unit.norm_rows(modalities)], unit.running_statistics(modalities)
         y = self.convolved(unit, x, modalities)
-        return F.batch_norm(y, mean, variance, gamma, beta, unit.training, self.momentum, EPS)
+        return torch_batch_norm(y, affine, None if running is None else running[0], unit.training, self.momentum)
 
     def stem(self, unit: ConvNorm, images: Tensor, modalities: slice) -> Tensor:
         # The ReLU commutes with the maximum, and after it has a quarter of the pixels to do.
