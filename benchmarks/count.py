@@ -22,6 +22,7 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks.machine_code import compile_for, machine_code
 from benchmarks.products import work_of
 from benchmarks.step import TINY
+from mid_fast.kernels import hints
 from mid_fast.kernels.compiling import Buffer, recorded_launches
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner, signature
@@ -107,7 +108,7 @@ class EveryTiling(OneTiling):
     def call(self, contest, args):
         tilings = self.calls[signature(contest.name, args)] = []
         for tiling in contest.tilings:
-            with recorded_launches() as launches:
+            with recorded_launches() as launches, hints.ignored():
                 result = tiling(*args)
             tilings.append(launches)
         return result

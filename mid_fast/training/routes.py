@@ -19,11 +19,16 @@ class Route(NamedTuple):
     backend: Callable[[], Backend[Any]]
     tuner: Tuner
 
+    def uses_triton(self, device: torch.device) -> bool:
+        """Whether any of its ops may run a Triton kernel there."""
+        with use_kernels(self.tuner):
+            return uses_triton(device)
+
 
 def default_route(config: NetworkSettings, tuner: Tuner, device: torch.device) -> Route:
     """Fused where Triton runs, unless the backbone is timm's, whose layers the fused kernels do not know."""
-    with use_kernels(tuner):
-        return Route(Fused if uses_triton(device) and not config.timm_name else Eager, tuner)
+    fused = Route(Fused, tuner)
+    return fused if fused.uses_triton(device) and not config.timm_name else Route(Eager, tuner)
 
 
 def library_route() -> Route:

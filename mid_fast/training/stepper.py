@@ -1,7 +1,6 @@
 """Takes training steps, as replays of a CUDA graph on a GPU, and owns all the state that they change."""
 
 import logging
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -141,12 +140,13 @@ class Stepper:
             self.compute(route)
         with self._repeatable([partial(self.compute, route)]) as (step,):
             step()
-            self.totals.cpu()  # waits for the device
-            started = time.perf_counter()
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
             for _ in range(_TIMED_STEPS):
                 step()
-            self.totals.cpu()
-            return (time.perf_counter() - started) / _TIMED_STEPS
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) / 1000 / _TIMED_STEPS
 
     def _join_processes(self) -> None:
         if processes.count() > 1:

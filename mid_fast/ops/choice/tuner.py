@@ -48,6 +48,15 @@ def signature(name: str, args: tuple[Any, ...]) -> str:
     return f"{name}({' '.join(map(brief, tree_leaves(args)))}){' tf32' * uses_tf32(tree_leaves(args)[0].dtype)}"
 
 
+def _launches_of(tiling: Callable[..., Any], args: tuple[Any, ...]) -> list[object]:
+    """The kernels that it would launch, with their grids and options."""
+    from mid_fast.kernels.compiling import recorded_launches  # imports Triton
+
+    with recorded_launches() as launches:
+        tiling(*args)
+    return [(launch.kernel, launch.grid, repr(launch.options)) for launch in launches]
+
+
 class Tuner:
     """The choice of kernel for each op and shape: LIBRARY, FAILED or the index of one of the launcher's tilings."""
 
@@ -126,9 +135,14 @@ class Tuner:
 
     def _choose(self, key: str, contest: Contest, args: tuple[Any, ...]) -> None:
         timer = self._timer or time_on_gpu
-        times: dict[Choice, float] = {}
+        passed: dict[Choice, Callable[..., Any]] = {}
+        launched: list[object] = []
         for index, tiling in enumerate(contest.tilings):
             try:
+                launches = _launches_of(tiling, args)
+                if launches and launches in launched:  # on a small GEMM, several tilings come to the same
+                    continue
+                launched.append(launches)
                 fault = first_fault(contest.check, tiling(*args), args)
             except Undecidable:
                 return
@@ -141,9 +155,10 @@ class Tuner:
             if fault:
                 self.fail(key, fault)
                 return
-            times[index] = timer(functools.partial(tiling, *args))
-        if self.mode == "auto" or not times:
-            times[LIBRARY] = timer(functools.partial(contest.reference, *args))
+            passed[index] = tiling
+        if self.mode == "auto" or not passed:
+            passed[LIBRARY] = contest.reference
+        times = {choice: len(passed) > 1 and timer(functools.partial(way, *args)) for choice, way in passed.items()}
         self.remember(key, tree_leaves(args)[0].device, min(times, key=times.__getitem__))
 
     def summary(self) -> str:
