@@ -20,7 +20,8 @@ from mid_fast.kernels.tiling import LARGE, Tiling, fit, tilings
 
 _WAVE = 132  # the programs that run side by side: one on each of an H100's multiprocessors
 _LEAST_FILL = 0.8
-_LEAST_TRIPS = 4
+_LEAST_TRIPS = 8
+_LEAST_LARGE_TRIPS = 32  # in a shorter share, a large tile costs more in partial sums than it saves in loads
 _TILINGS = Tiling(128, 128, 64, 8, 4), Tiling(128, 64, 64, 4, 4), LARGE
 
 
@@ -155,17 +156,23 @@ class Shares(NamedTuple):
         return like.new_empty((self.groups, self.parts, *shape), dtype=torch.float32)
 
 
-def _plan(left: Tensor, columns: int, groups: int, options: dict[str, Any]) -> Shares:
-    blocks = options["blocks"]
-    return Shares.of(left, groups, triton.cdiv(left.shape[1], blocks.M) * triton.cdiv(columns, blocks.N), blocks.K)
+def _plan(
+    tiling: Tiling, left: Tensor, right: Tensor, columns: int, groups: int, exact: bool = False
+) -> tuple[Shares, dict[str, Any]]:
+    """The shares and the launch options of leftᵀ · (that many columns made of `right`)."""
+    options = fit(tiling, (left.shape[1], columns, tiling.k), left, right, exact=exact)
+    m, n, k = options["blocks"][:3]
+    shares = Shares.of(left, groups, triton.cdiv(left.shape[1], m) * triton.cdiv(columns, n), k)
+    if m * n > 128 * 128 and shares.parts > 1 and shares.share < _LEAST_LARGE_TRIPS * k:
+        return _plan(_TILINGS[0], left, right, columns, groups, exact)
+    return shares, options
 
 
 @tilings(*_TILINGS)
 def conv_filter_grad(grad: Tensor, x: Tensor, window: Window, groups: int, *, tiling: Tiling) -> Tensor:
     shape = ConvShape.of(x, grad.shape[1], window)
     tap = shape.CIN * shape.STACK
-    options = fit(tiling, (shape.COUT, tap * shape.S**2, tiling.k), grad, x)
-    shares = _plan(grad, tap * shape.S**2, groups, options)
+    shares, options = _plan(tiling, grad, x, tap * shape.S**2, groups)
     parts = shares.new_parts(x, shape.COUT, shape.S, shape.S, tap)
     args = dense(grad), dense(x), parts, shares.pixels, shares.share, x.numel() // window.stack
     launch(conv_filter_grad_kernel, shares.grid, *args, shape=shape, **options)
@@ -176,8 +183,7 @@ def conv_filter_grad(grad: Tensor, x: Tensor, window: Window, groups: int, *, ti
 def pixel_moments(left: Tensor, right: Tensor, groups: int, *, tiling: Tiling) -> Moments:
     m, n = left.shape[1], right.shape[1]
     # A variance is a small difference of these sums, so float32 never drops to TF32.
-    options = fit(tiling, (m, n, tiling.k), left, right, exact=True)
-    shares = _plan(left, n, groups, options)
+    shares, options = _plan(tiling, left, right, n, groups, exact=True)
     parts = Moments(shares.new_parts(left, m), shares.new_parts(left, m, n))
     args = dense(left), dense(right), parts, shares.pixels, shares.share
     launch(pixel_moments_kernel, shares.grid, *args, M=m, N=n, **options)
