@@ -60,9 +60,9 @@ def work_of(kind, named, grid):
             work = Work(flops, ceil(named["WIDE"] / columns), filters, f"{named['WIDE']}→{named['NEXT']}")
             return work._replace(depth=columns * sides, loaded=columns * sides)
         case "seam_grad":
-            sides = 2 * shape.COUT + named["NARROW"]
+            sides = 2 * shape.COUT + named["NARROW"] + named["SHORTCUT"]
             flops = 2 * _elements(named["out"]) * (sides + 1)
-            work = Work(flops, trips_over_pixels, (named["d_y"], named["x"]), f"{shape.CIN}→{shape.COUT}")
+            work = Work(flops, trips_over_pixels, (named["d_y"], named["x"], named["z"]), f"{shape.CIN}→{shape.COUT}")
             return work._replace(depth=(sides + 16) * step, loaded=sides * step)
         case "gram_norm":
             flops = 2 * _elements(named["out"].covariance) * named["CIN"]

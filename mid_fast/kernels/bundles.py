@@ -142,6 +142,7 @@ class SeamGrad(NamedTuple):
     d_filters: Tensor
     sums: Tensor
     products: Tensor
+    shortcut_products: Tensor | None = None
 
 
 class Mining(NamedTuple):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels.bundles import Activation, Bypass, Moments, Seam, SeamGrad, Term, Window
+from mid_fast.kernels.bundles import Activation, Bypass, Seam, SeamGrad, Term, Window
 from mid_fast.kernels.conv import load_bypass
 from mid_fast.kernels.launching import dense, launch, new_maps, pixel_count
 from mid_fast.kernels.norm import new_activation
@@ -43,7 +43,7 @@ def _transposed(matrix: tl.tensor, n: tl.tensor, k: tl.tensor, N: tl.constexpr, 
 @triton.constexpr_function
 def _whole(count: int) -> int:
     """The side of a tile that holds that many channels."""
-    return max(triton.next_power_of_2(count), 16)
+    return triton.next_power_of_2(max(count, 16))
 
 
 @jit_product
@@ -95,13 +95,15 @@ def seam_forward(main: Term, shortcut: Term, filters: Tensor, affine: Tensor, *,
 
 @jit_product
 def seam_grad_kernel(
-    d_y: tl.tensor, filters: tl.tensor, bypass: tl.tensor, out: tl.tensor, x: tl.tensor, result: SeamGrad,
-    pixels: tl.int32, share: tl.int32,
-    NARROW: tl.constexpr, BYPASS_STRIDE: tl.constexpr, shape: tl.constexpr, blocks: tl.constexpr,
+    d_y: tl.tensor, filters: tl.tensor, bypass: tl.tensor, out: tl.tensor, x: tl.tensor, z: tl.tensor,
+    result: SeamGrad, pixels: tl.int32, share: tl.int32,
+    NARROW: tl.constexpr, SHORTCUT: tl.constexpr, BYPASS_STRIDE: tl.constexpr, shape: tl.constexpr,
+    blocks: tl.constexpr,
 ) -> None:  # fmt: skip
-    """D = (dY · filters + bypass) ∘ (out > 0), and the sums of outᵀ dY, Dᵀ X and D, over a share of a group's pixels.
+    """D = (dY · filters + bypass) ∘ (out > 0), and the sums of outᵀ dY, Dᵀ X, Dᵀ Z and D, over a share of pixels.
 
-    The wide maps' tiles are transposed, channels by pixels, so that D goes from the registers into its products.
+    Z, if there is one, is the input of the join's shortcut. The wide maps' tiles are transposed, channels by
+    pixels, so that D goes from the registers into its GEMMs.
     """
     WIDE: tl.constexpr = shape.CIN
     NEXT: tl.constexpr = shape.COUT
@@ -112,6 +114,7 @@ def seam_grad_kernel(
 
     d_filters, sums = tl.zeros((blocks.M, _whole(NEXT)), tl.float32), tl.zeros((blocks.M, 16), tl.float32)
     products = tl.zeros((blocks.M, _whole(NARROW)), tl.float32)
+    j, shortcut_products = channels(0, _whole(SHORTCUT)), tl.zeros((blocks.M, _whole(SHORTCUT)), tl.float32)
     for done in tl.range(0, count, blocks.K, num_stages=blocks.STAGES):
         index, live = first + done + step, step < count - done
         down = Rows(part, part, index[:, None], live[:, None], count)
@@ -124,24 +127,31 @@ def seam_grad_kernel(
         gated = rounded_for(result.grad, tl.where(values > 0, total, 0.0))
         store_tile(result.grad, gated, across, c, WIDE)
         products = tl.dot(gated, load_operand(x, down, k, NARROW), products)
+        if z is not None:
+            shortcut_products = tl.dot(gated, load_operand(z, down, j, SHORTCUT), shortcut_products)
         # Using the sums ends the trip with one wait for its `wgmma`s. Without it, ptxas waits after each of them.
         sums = tl.fma(add_column_sums(sums, gated, blocks.PRECISION), 1.0, 0.0)
     tl.store(result.d_filters + part * (NEXT * WIDE) + (n * WIDE + c), d_filters, below(n, NEXT) & below(c, WIDE))
     store_part(result.products, part, products, c, k, WIDE, NARROW)
+    if z is not None:
+        store_part(result.shortcut_products, part, shortcut_products, c, j, WIDE, SHORTCUT)
     store_column_sums(result.sums, part, sums, c, WIDE)
 
 
-def seam_grad(d_y: Tensor, filters: Tensor, bypass: Bypass, joined: Activation, main: Term) -> SeamGrad:
+def seam_grad(
+    d_y: Tensor, filters: Tensor, bypass: Bypass, joined: Activation, main: Term, shortcut_x: Tensor | None
+) -> SeamGrad:
     assert main.filters is not None
     out, x, (groups, wide, narrow) = joined.out, main.x, main.filters.shape
-    trip = 32 if max(narrow, d_y.shape[1]) <= 64 else 16  # wider sums leave fewer registers for the pixels
+    projected = 0 if shortcut_x is None else shortcut_x.shape[1]
+    trip = 32 if max(narrow + projected, d_y.shape[1]) <= 64 else 16  # wider sums leave fewer registers for the pixels
     options = fit(Tiling(128, 16, trip, 8, 5), (wide, 16, trip), out)
     shares = Shares.of(out, groups, triton.cdiv(wide, options["blocks"].M), options["blocks"].K)
     grad, d_filters = new_maps(out, out.shape), shares.new_parts(out, *filters.shape[1:]).flatten(0, 1)[None]
-    cross = Moments(shares.new_parts(out, wide), shares.new_parts(out, wide, narrow))
+    cross = [shares.new_parts(out, wide), *(shares.new_parts(out, wide, n) for n in (narrow, projected) if n)]
 
-    args = *map(dense, (d_y, filters, bypass.grad, out, x)), SeamGrad(grad, d_filters, *cross)
+    args = *map(dense, (d_y, filters, bypass.grad, out, x, shortcut_x)), SeamGrad(grad, d_filters, *cross)
     shape = ConvShape.of(out, d_y.shape[1], Window(1), keep_size=bypass.stride > 1)
-    sizes = {"NARROW": narrow, "BYPASS_STRIDE": bypass.stride, "shape": shape}
+    sizes = {"NARROW": narrow, "SHORTCUT": projected, "BYPASS_STRIDE": bypass.stride, "shape": shape}
     launch(seam_grad_kernel, shares.grid, *args, shares.pixels, shares.share, **sizes, **options)
     return SeamGrad(grad, *add_parts(d_filters, *cross))

@@ -38,6 +38,13 @@ from mid_fast.ops.choice.dispatch import kernel_op
 from mid_fast.ops.common import as_maps, as_rows, exact_float32, wide
 from mid_fast.ops.norm import gated, new_stats, norm_act, normalised
 
+_MOST_NARROW_CHANNELS = 128
+
+
+def is_narrow(like: Tensor, *channels: int) -> bool:
+    """Whether a program can hold whole rows of maps with these numbers of channels, as the merged kernels do."""
+    return like.element_size() == 2 and max(channels) <= _MOST_NARROW_CHANNELS and not any(n % 8 for n in channels)
+
 
 def group_pixels(x: Lowered) -> int:
     """The number of pixels in each group."""

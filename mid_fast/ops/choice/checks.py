@@ -214,12 +214,17 @@ def seam_forward(result: Seam, main: Term, shortcut: Term, filters: Tensor, affi
 
 
 def seam_grad(
-    result: SeamGrad, d_y: Tensor, filters: Tensor, bypass: Bypass, joined: Activation, main: Term
-) -> Comparisons:
+    result: SeamGrad, d_y: Tensor, filters: Tensor, bypass: Bypass, joined: Activation, main: Term,
+    shortcut_x: Tensor | None,
+) -> Comparisons:  # fmt: skip
     size, window = list(joined.out.shape[2:]), Window(1)
     yield from conv_input_grad(Gated(result.grad), d_y, filters, window, size, bypass, Gate(joined.mask))
     yield from conv_filter_grad(result.d_filters, d_y, joined.out, window, 1)
     yield from pixel_moments(Moments(result.sums, result.products), result.grad, main.x, len(result.sums))
+    if result.shortcut_products is not None:
+        yield from pixel_moments(
+            Moments(result.sums, result.shortcut_products), result.grad, shortcut_x, len(result.sums)
+        )
 
 
 def fold_filters(result: Tensor, *args: Tensor) -> Comparisons:

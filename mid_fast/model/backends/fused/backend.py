@@ -163,9 +163,9 @@ class Fused(Backend[Node]):
         def backward() -> None:
             grad = out.take_gradient().grad
             x.gradient = back_through_unit(grad, x.gate, out.cross)
-            shortcut.x.bypass = Bypass(
-                back_through_shortcut(grad, Gate()).grad if back_through_shortcut else grad, stride
-            )
+            if back_through_shortcut:
+                grad = back_through_shortcut(grad, Gate(), out.shortcut_cross).grad
+            shortcut.x.bypass = Bypass(grad, stride)
 
         self._tape.record(backward)
         return out

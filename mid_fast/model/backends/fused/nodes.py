@@ -9,7 +9,7 @@ from mid_fast.model.backends.fused.weights import Layer
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
 from mid_fast.ops.gram import gram_join
 from mid_fast.ops.norm import norm_act
-from mid_fast.ops.seam import seam_forward, seam_grad
+from mid_fast.ops.seam import also_sums_shortcut, seam_forward, seam_grad
 
 
 class Node:
@@ -71,6 +71,7 @@ class Join(Node):
         super().__init__(run, Gate())
         self._main, self._shortcut = main, shortcut
         self.cross: Moments | None = None  # of the gradient with the main term's input, if a seam has summed them
+        self.shortcut_cross: Moments | None = None
 
     def _compute(self) -> Tensor:
         values, mask = self._run(gram_join, self._main, self._shortcut)
@@ -86,7 +87,10 @@ class Join(Node):
 
     def convolve_backward(self, layer: Layer, d_y: Tensor) -> Tensor:
         bypass, joined = self._take_bypass(), Activation(self.values, self.gate.mask)
+        shortcut_x = self._shortcut.x if also_sums_shortcut(self._main, self._shortcut) else None
         with hints.merged_sums():
-            grad, d_filters, *cross = seam_grad(d_y, layer.filters, bypass, joined, self._main)
-        self.gradient, self.cross = Gated(grad), Moments(*cross)
-        return d_filters
+            result = seam_grad(d_y, layer.filters, bypass, joined, self._main, shortcut_x)
+        self.gradient, self.cross = Gated(result.grad), Moments(result.sums, result.products)
+        if shortcut_x is not None:
+            self.shortcut_cross = Moments(result.sums, result.shortcut_products)
+        return result.d_filters
