@@ -46,6 +46,9 @@ def work_of(kind, named, grid):
             flops, operands = 2 * _elements(named["left"]) * (named["N"] + 1), (named["left"], named["right"])
             depth = (named["blocks"].N + 16) * step
             return Work(flops, trips_over_pixels, operands, f"{named['M']}×{named['N']}", depth=depth)
+        case "lower_with_moments":
+            flops = 2 * _elements(named["result"].x) * named["C"]
+            return Work(flops, trips_over_pixels, (named["x"].raw,), str(named["C"]), loaded=named["C"] * step)
         case "gram_join":
             terms = [term for term in (named["main"], named["shortcut"]) if term.filters]
             operands = [operand for term in terms for operand in term[:2]]

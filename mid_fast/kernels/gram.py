@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mid_fast.kernels import bundles
 from mid_fast.kernels.bundles import GramGrad, GramNorm, Lowered, Moments
-from mid_fast.kernels.launching import dense, launch, pixel_count
+from mid_fast.kernels.launching import dense, launch, new_output, pixel_count
 from mid_fast.kernels.products import program_tile
 from mid_fast.kernels.tiles import (
     INVERSE,
@@ -115,8 +115,8 @@ def _whole_rows(weight: Tensor) -> tuple[int, dict[str, Any]]:
 
 def gram_norm(x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> GramNorm:
     groups, (cout, cin) = len(affine), weight.shape
-    stats = weight.new_empty(groups, bundles.STATS_ROWS, cout)
-    out = GramNorm(x.x.new_empty(groups, cout, cin), stats, weight.new_empty(groups, cout, cin))
+    stats = new_output(weight, (groups, bundles.STATS_ROWS, cout))
+    out = GramNorm(new_output(x.x, (groups, cout, cin)), stats, new_output(weight, (groups, cout, cin)))
     weight, moments = dense(weight), dense(moments)
     rest = dense(x.floor), dense(affine), out, pixel_count(x.x) // groups
 

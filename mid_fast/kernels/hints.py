@@ -45,7 +45,7 @@ def ignored() -> AbstractContextManager[None]:
 
 
 def allocated_by(allocate: Allocator) -> AbstractContextManager[None]:
-    """Inside, the kernels' output maps and masks are the contiguous tensors that `allocate` gives."""
+    """Inside, the kernels' outputs are the contiguous tensors that `allocate` gives."""
     return _applied(current()._replace(allocate=allocate))
 
 

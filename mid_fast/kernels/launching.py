@@ -60,10 +60,15 @@ def dense(value: T) -> T:
     return type(value)(*map(dense, value)) if isinstance(value, tuple) else value
 
 
+def new_output(like: Tensor, shape: Sequence[int], kind: dtype | None = None) -> Tensor:
+    """Uninitialised and contiguous, where the caller's hint wants it. Its first dimension grows with the groups."""
+    return hints.current().allocate(like, shape, kind or like.dtype)
+
+
 def new_maps(like: Tensor, shape: Sequence[int], kind: dtype | None = None) -> Tensor:
     """Uninitialised (N, C, H, W) maps, laid out as NHWC."""
     n, c, h, w = shape
-    return hints.current().allocate(like, (n, h, w, c), kind or like.dtype).permute(0, 3, 1, 2)
+    return new_output(like, (n, h, w, c), kind).permute(0, 3, 1, 2)
 
 
 def pixel_count(maps: Tensor) -> int:

@@ -7,18 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels import hints
-from mid_fast.kernels.bundles import FLOOR_SAMPLES, Activation, Gate, Gated, Lowered, Normed
-from mid_fast.kernels.launching import dense, group_count, launch, new_maps, pixel_count
+from mid_fast.kernels.bundles import Activation, Gate, Gated, Normed
+from mid_fast.kernels.launching import dense, group_count, launch, new_maps, new_output, pixel_count
 from mid_fast.kernels.statistics import finish_gate, finish_stats, new_gate_partials, new_partials
 from mid_fast.kernels.tiles import (
     Rows,
-    below,
     channels,
+    load_norm,
     load_raw_grad,
     load_tile,
     normalised,
-    relu,
     store_activation,
     store_gated,
     store_moments,
@@ -71,7 +69,7 @@ def norm_stats(x: Tensor, affine: Tensor) -> Tensor:
 def _load_normed(x: Normed, rows: Rows, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
     value = load_tile(x.raw, rows, c, C)
     if x.stats is not None:
-        value = normalised(value, x.stats, rows.group, c, C)
+        value = normalised(value, load_norm(x.stats, rows.group, c, C))
     return value
 
 
@@ -90,7 +88,7 @@ def norm_act_kernel(
 
 def new_activation(like: Tensor, count: int, masked: bool) -> Activation:
     """For the pixels of `like`, with `count` channels."""
-    mask = hints.current().allocate(like, (pixel_count(like), triton.cdiv(count, 8)), torch.uint8) if masked else None
+    mask = new_output(like, (pixel_count(like), triton.cdiv(count, 8)), torch.uint8) if masked else None
     return Activation(new_maps(like, (len(like), count, *like.shape[2:])), mask)
 
 
@@ -132,42 +130,3 @@ def norm_input_grad(grad: Tensor, x: Normed, d_affine: Tensor) -> Tensor:
     out = new_maps(grad, grad.shape)
     launch_pass(norm_input_grad_kernel, grad, len(d_affine), dense(grad), dense(x), dense(d_affine), out)
     return out
-
-
-@triton.jit
-def _load_strided(
-    x: Normed, rows: Rows, c: tl.tensor, H: tl.constexpr, W: tl.constexpr, STRIDE: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:
-    """`rows` number the pixels that the stride keeps."""
-    if STRIDE > 1:
-        OH: tl.constexpr = (H + STRIDE - 1) // STRIDE
-        OW: tl.constexpr = (W + STRIDE - 1) // STRIDE
-        index = (rows.index // (OH * OW) * H + rows.index // OW % OH * STRIDE) * W + rows.index % OW * STRIDE
-        rows = Rows(rows.tile, rows.group, index, rows.live, rows.count)
-    value = _load_normed(x, rows, c, C)
-    if x.stats is not None:
-        value = relu(value)
-    return value
-
-
-@jit_pass
-def lower_kernel(
-    x: Normed, result: Lowered, pixels: tl.int32, H: tl.constexpr, W: tl.constexpr, STRIDE: tl.constexpr,
-    SAMPLES: tl.constexpr, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """out = x − floor. Every tile finds the same floor for itself, which costs less than another launch."""
-    rows, _, c = pass_tile(pixels, HEIGHT, WIDTH)
-    sample = tl.arange(0, SAMPLES)[:, None].to(tl.int64) * (pixels - 1) // (SAMPLES - 1)
-    sampled = Rows(rows.tile, rows.group, rows.group * pixels + sample, sample >= 0, rows.count)
-    floor = tl.min(_load_strided(x, sampled, c, H, W, STRIDE, C), 0, keep_dims=True)
-    store_tile(result.x, _load_strided(x, rows, c, H, W, STRIDE, C) - floor, rows, c, C)
-    if rows.tile % tl.cdiv(pixels, HEIGHT) == 0:
-        tl.store(result.floor + rows.group * C + c, floor, below(c, C))
-
-
-def lower(x: Normed, stride: int, groups: int) -> Lowered:
-    out = new_maps(x.raw, x.raw[:, :, ::stride, ::stride].shape)
-    result = Lowered(out, out.new_empty((groups, out.shape[1]), dtype=torch.float32))
-    height, width = x.raw.shape[2:] if stride > 1 else (1, 1)
-    launch_pass(lower_kernel, out, groups, dense(x), result, H=height, W=width, STRIDE=stride, SAMPLES=FLOOR_SAMPLES)
-    return result

@@ -7,7 +7,7 @@ from torch import Tensor
 from mid_fast.kernels.bundles import Normed, Pooled
 from mid_fast.kernels.launching import dense, group_count, new_maps
 from mid_fast.kernels.norm import jit_pass, launch_pass, pass_tile
-from mid_fast.kernels.tiles import SCALE, below, load_raw_grad, normalised, relu, stats_row, store_tile
+from mid_fast.kernels.tiles import SCALE, below, load_norm, load_raw_grad, normalised, relu, stats_row, store_tile
 
 _HEIGHT = 32  # few pixels to a thread, since each has several loads in flight
 
@@ -35,7 +35,7 @@ def norm_pool_kernel(
         better = inside & (sign * value > best)
         best, raw = tl.where(better, sign * value, best), tl.where(better, value, raw)
         winner = tl.where(better, tap, winner)
-    store_tile(result.out, relu(normalised(raw, x.stats, rows.group, c, C)), rows, c, C)
+    store_tile(result.out, relu(normalised(raw, load_norm(x.stats, rows.group, c, C))), rows, c, C)
     store_tile(result.raw, raw, rows, c, C)
     store_tile(result.winner, winner, rows, c, C)
 

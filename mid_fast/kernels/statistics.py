@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mid_fast.kernels import bundles
 from mid_fast.kernels.bundles import Gate, Gated
-from mid_fast.kernels.launching import group_count, launch, pixel_count
+from mid_fast.kernels.launching import group_count, launch, new_output, pixel_count
 from mid_fast.kernels.sums import add_parts
 from mid_fast.kernels.tiles import SHIFT, STATS_ROWS, below, store_stats
 
@@ -60,7 +60,7 @@ def new_partials(maps: Tensor, tiles: int) -> Tensor:
 def finish_stats(partials: Tensor, raw: Tensor, affine: Tensor, groups: int, height: int) -> Tensor:
     """`raw` was cut into `groups`, and each into tiles of `height`. A shared norm spans several such groups."""
     norms, pixels, count = len(affine), pixel_count(raw), raw.shape[1]
-    stats, grid = partials.new_empty(norms, bundles.STATS_ROWS, count), (triton.cdiv(count, _CHANNELS), norms)
+    stats, grid = new_output(partials, (norms, bundles.STATS_ROWS, count)), (triton.cdiv(count, _CHANNELS), norms)
     sizes = len(partials) // norms, pixels // groups, height, pixels // norms
     launch(stats_kernel, grid, partials, affine.contiguous(), stats, *sizes, C=count, TILES=_TILES, WIDTH=_CHANNELS)
     return stats

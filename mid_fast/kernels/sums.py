@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mid_fast.kernels import hints
-from mid_fast.kernels.launching import launch
+from mid_fast.kernels.launching import launch, new_output
 from mid_fast.kernels.tiles import below, channels
 
 _ADDED_AT_ONCE = tl.constexpr(4096)
@@ -57,7 +57,7 @@ def launch_sums(sums: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 def add_parts(*parts: Tensor) -> list[Tensor]:
     """Sums each of the (G, parts, ...) tensors over its parts: now, or at the end of `hints.merged_sums`."""
-    results = [each[:, 0] if each.shape[1] == 1 else each.new_empty(len(each), *each.shape[2:]) for each in parts]
+    results = [each[:, 0] if each.shape[1] == 1 else new_output(each, each[:, 0].shape) for each in parts]
     sums = [(each, result) for each, result in zip(parts, results, strict=True) if each.shape[1] > 1]
     if (pending := hints.current().pending_sums) is not None:
         pending.extend(sums)

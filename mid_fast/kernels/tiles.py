@@ -86,15 +86,17 @@ def _load_deviation(
 
 
 @triton.jit
-def _scaled(deviation: tl.tensor, stats: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return deviation * stats_row(stats, group, SCALE, c, C) + stats_row(stats, group, SHIFT, c, C)
+def load_norm(stats: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """A group's mean, scale and shift, at the channels `c`."""
+    mean = stats_row(stats, group, MEAN, c, C)
+    return mean, stats_row(stats, group, SCALE, c, C), stats_row(stats, group, SHIFT, c, C)
 
 
 @triton.jit
-def normalised(raw: tl.tensor, stats: tl.tensor, group: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def normalised(raw: tl.tensor, norm: tl.tuple) -> tl.tensor:
     """(raw − mean) · scale + shift."""
     # The mean comes off first: x·scale + constant would lose a small spread beside a large mean.
-    return _scaled(raw - stats_row(stats, group, MEAN, c, C), stats, group, c, C)
+    return (raw - norm[0]) * norm[1] + norm[2]
 
 
 @triton.jit
@@ -191,7 +193,8 @@ def _store_gated(
         bits = tl.load(pointers, inside, 0).to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8)[None, None, :])
         grad = tl.where(tl.reshape(bits, grad.shape) != 0, grad, 0.0)
     elif gate.raw is not None:
-        grad = tl.where(_scaled(deviation, gate.stats, group, c, C) > 0, grad, 0.0)
+        _, scale, shift = load_norm(gate.stats, group, c, C)
+        grad = tl.where(deviation * scale + shift > 0, grad, 0.0)
     store_tile(out, grad, rows, c, C)
 
     if gate.raw is not None:

@@ -51,7 +51,7 @@ def group_pixels(x: Lowered) -> int:
     return x.x.numel() // x.floor.numel()
 
 
-@kernel_op("norm")
+@kernel_op("lowering")
 def lower(x: Normed, stride: int, groups: int) -> Lowered:
     """Every `stride`-th row and column of `x`, after its norm and a ReLU if it has stats, less a floor.
 
@@ -77,6 +77,13 @@ def pixel_moments(left: Tensor, right: Tensor, groups: int) -> Moments:
         else:
             products = a.mT.to(dtype) @ b.to(dtype)
     return Moments(a.sum(1, dtype=dtype), products)
+
+
+@kernel_op("lowering", lambda x, stride, groups: is_narrow(x.raw, x.raw.shape[1]))
+def lower_with_moments(x: Normed, stride: int, groups: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The fields of `lower`'s result, and of its `pixel_moments` with itself."""
+    lowered = lower(x, stride, groups)
+    return *lowered, *pixel_moments(lowered.x, lowered.x, groups)
 
 
 @kernel_op("gram")

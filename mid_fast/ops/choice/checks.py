@@ -169,6 +169,11 @@ def pixel_moments(result: Moments, *args: Any) -> Comparisons:
     yield close("the sums", result.sums, exact.sums, terms.sums)
 
 
+def lower_with_moments(result: tuple[Tensor, ...], x: Normed, stride: int, groups: int) -> Comparisons:
+    yield from lower(Lowered(*result[:2]), x, stride, groups)
+    yield from pixel_moments(Moments(*result[2:]), result[0], result[0], groups)
+
+
 def gram_norm(result: GramNorm, x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> Comparisons:
     floor, moments, weight, affine = widened((x.floor, moments, weight, affine))
     exact, pixels = gram.gram_norm.reference(Lowered(x.x, floor), moments, weight, affine), gram.group_pixels(x)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mid_fast.kernels.bundles import Bypass, Gate, Gated, Moments, Normed, Term
+from mid_fast.kernels.bundles import Bypass, Gate, Gated, Lowered, Moments, Normed, Term
 from mid_fast.model.backends.base import Backend, Branch
 from mid_fast.model.backends.fused.nodes import Join, Node
 from mid_fast.model.backends.fused.passes import Op, Passes, joined
@@ -22,7 +22,7 @@ from mid_fast.ops.gram import (
     gram_norm,
     gram_norm_grad,
     group_pixels,
-    lower,
+    lower_with_moments,
     pixel_moments,
 )
 from mid_fast.ops.images import space_to_depth
@@ -138,8 +138,8 @@ class Fused(Backend[Node]):
         """A 1×1 unit as a term of a sum, and the step that takes the sum's gradient back through it and a gate."""
         layer = self._layer(unit, modalities)
         weight, groups = layer.filters[0].flatten(1), len(layer.affine)
-        x = self._run(lower, source, layer.window.stride, groups)
-        moments = self._run(pixel_moments, x.x, x.x, groups)
+        fields = self._run(lower_with_moments, source, layer.window.stride, groups)
+        x, moments = Lowered(*fields[:2]), Moments(*fields[2:])
         norm, sums = self._run(gram_norm, x, moments, weight, layer.affine), moments.sums
         self._statistics.note(unit, modalities, norm.stats)
 
