@@ -1,13 +1,15 @@
-"""What a GPU has to say about mid_fast, most telling first, in under eight minutes from a cold start.
+"""What a GPU has to say about mid_fast, most telling first, in under ten minutes from a cold start.
 
     python -m benchmarks.gpu [--out FOLDER] [--minutes M] [--rehearse]
 
 Each stage is a process with a time limit, and passes on the time that it does not use. Its output goes to FOLDER as it
-runs, and summary.txt is rewritten as it ends, so a crash or an overrun loses nothing else.
+runs, and summary.txt is rewritten as it ends, so a crash or an overrun loses nothing else. A stage that runs out of
+time is interrupted first, so that pytest can still report its failures.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -19,6 +21,9 @@ from benchmarks import step
 from support.stages import Stage, run_all
 
 _STEP_STAGES = "auto", "stock", "stock-compiled"
+# What the emulated GPU cannot vouch for comes first: the CUDA kernels, real graphs, and then the compiled Triton.
+_TELLING_TESTS = [f"tests/test_{name}.py" for name in ("ranking", "step", "kernels")]
+_MOST_WORKERS = 12  # each holds a CUDA context
 
 
 def stages(out, rehearse):
@@ -30,18 +35,28 @@ def stages(out, rehearse):
     settings = {"config": "sysu", "data": "synthetic", "weights": "random", "steps_per_epoch": 2 if rehearse else 100}
     settings |= {"warmup_epochs": 1, "report": False, "out": out / "run"} | (step.TINY if rehearse else {})
     flags = [f"--{name}={list(value) if isinstance(value, tuple) else value}" for name, value in settings.items()]
-    chosen = ["-k", "reward and cpu"] if rehearse else ["-m", "gpu"]
+    pytest = python("pytest", "-v", "-p", "no:cacheprovider", *["-k", "reward and cpu"] if rehearse else ["-m", "gpu"])
+    # Each worker compiles the kernels of its own tests, so that they compile in parallel.
+    tests = [
+        *pytest,
+        "-n",
+        str(min(len(os.sched_getaffinity(0)), _MOST_WORKERS)),
+        "--dist",
+        "load",
+        "--maxschedchunk=1",
+    ]
     ops = "benchmarks/test_ranking.py", "benchmarks/test_macd.py"
     return [
-        Stage("auto", 25, step.command("auto", *tiny)),
-        Stage("stock", 6, step.command("stock", *tiny)),
-        Stage("stock-compiled", 30, step.command("stock-compiled", *tiny)),
-        Stage("profile", 5, step.command("auto", "--profile", *tiny)),
+        Stage("auto", 24, step.command("auto", *tiny)),
+        Stage("stock", 5, step.command("stock", *tiny)),
+        Stage("tests", 22, [*tests, *_TELLING_TESTS]),
+        Stage("stock-compiled", 26, step.command("stock-compiled", *tiny)),
+        Stage("profile", 4, step.command("auto", "--profile", *tiny)),
+        Stage("train", 6, python("mid_fast.train", *flags, "--epochs=1")),
+        Stage("resume", 5, python("mid_fast.train", "--resume", f"--out={out / 'run'}", "--epochs=2")),
         Stage("count", 6, python("benchmarks.count", "--json", *tiny)),
-        Stage("train", 7, python("mid_fast.train", *flags, "--epochs=1")),
-        Stage("resume", 6, python("mid_fast.train", "--resume", f"--out={out / 'run'}", "--epochs=2")),
-        Stage("ops", 8, python("pytest", "-v", "-p", "no:cacheprovider", *chosen, *ops)),
-        Stage("tests", 7, python("pytest", "-v", "-p", "no:cacheprovider", *chosen, "tests")),
+        Stage("ops", 6, [*pytest, *ops]),
+        Stage("other-tests", 8, [*tests, "tests", *(f"--ignore={path}" for path in _TELLING_TESTS)]),
     ]
 
 
@@ -75,7 +90,7 @@ def findings(out, done):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, help="a new folder (default: under runs/)")
-    parser.add_argument("--minutes", type=float, default=7.8, help="the time for all the stages (default: 7.8)")
+    parser.add_argument("--minutes", type=float, default=9.5, help="the time for all the stages (default: 9.5)")
     parser.add_argument("--rehearse", action="store_true", help="run at a tiny size, which a CPU can do")
     args = parser.parse_args()
     out = (args.out or Path("runs", time.strftime("gpu-%Y%m%d-%H%M%S"))).resolve()

@@ -14,6 +14,7 @@ from tabulate import tabulate
 from mid_fast.runtime.files import write_text
 
 ROOT = Path(__file__).parents[1]
+_SECONDS_TO_REPORT = 10  # between the interruption and the kill
 
 
 class Stage(NamedTuple):
@@ -25,10 +26,21 @@ class Stage(NamedTuple):
 def run(stage, out, seconds):
     """Says how the stage ended. Its output is in `out`, under its name."""
     with (out / f"{stage.name}.out").open("w") as output, (out / f"{stage.name}.log").open("w") as log:
-        process = subprocess.Popen(stage.command, stdout=output, stderr=log, cwd=ROOT, start_new_session=True)
+        process = subprocess.Popen(
+            stage.command,
+            stdout=output,
+            stderr=log,
+            cwd=ROOT,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
+        )
     try:
         status = process.wait(seconds)
     except subprocess.TimeoutExpired:
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGINT)
+            process.wait(_SECONDS_TO_REPORT)
         return "out of time"
     finally:
         with suppress(ProcessLookupError):

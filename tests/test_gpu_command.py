@@ -16,9 +16,10 @@ def test_every_stage_runs_at_a_tiny_size(tmp_path):
 
 
 def test_a_stage_that_crashes_or_hangs_loses_nothing_else(tmp_path):
-    scripts = {"crash": "import os; os.abort()", "hang": "print('so far', flush=True); import time; time.sleep(99)"}
-    plan = [Stage(name, 1, [sys.executable, "-c", script]) for name, script in (scripts | {"last": "pass"}).items()]
+    hang = "import time\nprint('so far')\ntry: time.sleep(99)\nfinally: print('its report')"
+    scripts = {"crash": "import os; os.abort()", "hang": hang, "last": "pass"}
+    plan = [Stage(name, 1, [sys.executable, "-c", script]) for name, script in scripts.items()]
     assert not run_all(plan, tmp_path, 6)
     ended = [line.split()[1] for line in (tmp_path / "summary.txt").read_text().splitlines()[2:]]
     assert ended == ["failed", "out", "done"]
-    assert (tmp_path / "hang.out").read_text() == "so far\n"
+    assert (tmp_path / "hang.out").read_text() == "so far\nits report\n"
