@@ -17,6 +17,7 @@ from mid_fast.training.graphs import captured
 
 ROWS = defaultdict(list)
 NOTES = []
+_CPU = torch.device("cpu")
 
 
 def pytest_configure():
@@ -59,12 +60,13 @@ def graphs():
 
 @pytest.fixture
 def measure(benchmark, graphs):
-    def run(group, contender, function, rounds=7, device=torch.device("cpu"), memory=True, warm=True):  # noqa: B008
+    def run(group, contender, function, rounds=7, device=_CPU, memory=True, warm=True, graph=True):
+        """On a GPU the function is replayed as a CUDA graph, unless `graph` is off: then it must wait by itself."""
         if warm and device.type == "cuda":
             function()  # tunes
         peak = _peak_bytes(function, device) / 2**20 if memory else None
         timed, repeats = function, 1
-        if device.type == "cuda":
+        if device.type == "cuda" and graph:
             repeats = 20
             (replay,) = graphs.enter_context(captured(lambda: deque((function() for _ in range(repeats)), 0)))
 

@@ -25,7 +25,7 @@ def test_a_decomposed_step(name, norm, device, note):
     }
     steppers = [noise_stepper(Config(**settings, instances=2, n_d=n_d), device) for n_d in (3, 0)]
     times = [[], []]
-    for number in range(6):
+    for number in range(6):  # on a GPU, the first checks and times the kernels
         for stepper, seconds in zip(steppers, times, strict=True):
             started = time.perf_counter()
             stepper.step(number)

@@ -98,4 +98,4 @@ def test_encoder(case, contender, device, crops, measure):
         return torch.cat([network(batch.to(device).permute(0, 3, 1, 2), slice(0, 1)).cpu() for batch in loader])
 
     function = (lambda: encoder.encode(crops[:count], "visible")) if contender == "mid_fast" else baseline
-    measure(f"encoding {case} ({device})", contender, function, 3, memory=False)
+    measure(f"encoding {case} ({device})", contender, function, 3, device, memory=False, graph=False)
