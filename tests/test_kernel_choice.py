@@ -132,17 +132,51 @@ def test_where_triton_cannot_start_auto_says_so_and_trains_on_cudnn(people, tmp_
     assert result.stderr.count("Triton cannot start") == 1 and "Traceback" not in result.stderr
 
 
-def test_triton_kernels_compile_with_tensor_cores_and_no_spills():
-    result = python("-m", "benchmarks.compile_kernels", env=without_interpreter(), cwd=ROOT)
+@pytest.mark.parametrize("arch", [80, 90])
+def test_every_tiling_compiles_for_the_tensor_cores_with_no_spill_and_no_serialised_wgmma(arch):
+    result = python("-m", "benchmarks.compile_kernels", "--arch", arch, env=without_interpreter(), cwd=ROOT)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "mid_fast/kernels").glob("*.py"))
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
     for kernel in kernels:
-        assert kernel["spills"] == 0, kernel
+        assert kernel["spills"] == 0 and not kernel["serialised"], kernel
         assert kernel["shared_bytes"] <= {80: 99, 90: 227}[kernel["arch"]] * 1024, kernel  # the least such a card has
         if "blocks" in kernel["constants"]:
             assert kernel["tensor_cores"] == {80: "mma", 90: "wgmma"}[kernel["arch"]], kernel
+
+
+SERIALISED = """
+import torch, triton, triton.language as tl
+from benchmarks.machine_code import compile_for, machine_code
+from mid_fast.kernels.compiling import recorded_launches
+from mid_fast.kernels.launching import launch
+
+@triton.jit
+def kernel(x, out, count, RAGGED_TRIP_FIRST: tl.constexpr):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    if RAGGED_TRIP_FIRST:
+        if count % 64 > 0:
+            total = tl.dot(tl.load(x + tile, tile < count, 0.0), tl.load(x + 4096 + tile), total)
+    for trip in range(count):
+        total = tl.dot(tl.load(x + trip * 8192 + tile), tl.load(x + trip * 8192 + 4096 + tile), total)
+    tl.store(out + tile, total)
+
+compile_for(90)
+triton.knobs.nvidia.dump_ptxas_log = True
+for ragged in False, True:
+    with recorded_launches() as launches:
+        launch(kernel, (1,), torch.empty(16).half(), torch.empty(16), 7, RAGGED_TRIP_FIRST=ragged)
+    print("verdict", machine_code(launches)[0].serialised)
+"""
+
+
+def test_serialised_wgmma_is_found_where_ptxas_warns_of_it(tmp_path):
+    (script := tmp_path / "script.py").write_text(SERIALISED)
+    result = python(script, env=without_interpreter() | {"PYTHONPATH": str(ROOT), "TRITON_CACHE_DIR": str(tmp_path)})
+    found = re.findall(r"are serialized|verdict \w+", result.stdout)
+    assert found == ["verdict False", "are serialized", "verdict True"], result.stderr
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -127,4 +127,4 @@ print(len(launches), tuner.choices)
 
 def test_a_rehearsal_compiles_every_tiling_for_the_real_tensors_and_chooses_nothing():
     result = python("-c", COMPILES_AHEAD, cwd=ROOT, env=without_interpreter())
-    assert result.stdout == "3 {}\n", result.stderr
+    assert result.stdout == "4 {}\n", result.stderr
