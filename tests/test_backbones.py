@@ -16,8 +16,10 @@ from mid_fast.model.network import Network
 from mid_fast.model.pretrained import load_pretrained
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED, MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
+from support.launches import kernel_name
 from support.trees import write_image
-from tests.helpers import TINY, same_bits
+from support.workload import noise_stepper
+from tests.helpers import TINY, same_bits, tiny_config
 
 # Residual, depthwise with squeeze-excitation, and large kernels with no batch norm.
 FAMILIES = ["resnet10t", "mobilenetv3_small_050", "test_convnext"]
@@ -194,3 +196,16 @@ def test_a_hub_name_is_downloaded_unless_it_is_a_file(resnet, people, tmp_path, 
     assert asked == ["someone/resnet18.v2", "timm/resnet18.a2_in1k"]
     for local in f"../{tmp_path.name}/fetched", "models/absent.pth":
         assert Trainer("small", data=people, weights=local).config.weights == str((tmp_path / local).resolve())
+
+
+@pytest.mark.gpu
+@pytest.mark.h100
+def test_under_custom_a_timm_step_launches_only_kernels_that_were_checked(timm, triton_gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("MID_FAST_CACHE", str(tmp_path))
+    settings = {"backbone": "timm/test_resnet", "blocks": (1, 1), "n_d": 1, "identities": 2, "instances": 1}
+    stepper = noise_stepper(tiny_config(**settings, kernels="custom", graph=False), triton_gpu, classes=4)
+    with stepper.prepared(), pytest.importorskip("mid_fast.kernels.compiling").recorded_launches() as launches:
+        stepper.step(0)
+    checked = {key.partition("(")[0] for key, choice in stepper.tuner.choices.items() if isinstance(choice, int)}
+    launched = set(map(kernel_name, launches)) - {"add_parts"}  # which is checked as part of the ops that it ends
+    assert {"conv_forward", "fold_filters", "gem_forward", "augment_images"} <= launched <= checked

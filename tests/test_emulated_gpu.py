@@ -86,6 +86,7 @@ def copy_kernel(ones, triton_gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.h100
 def test_a_kernel_keeps_to_its_tensors_and_its_programs_do_not_race(copy_kernel, ones):
     copy_kernel(ones, out := torch.empty_like(ones), 2, 2)
     assert out.tolist() == [1 + 3 / 512] * 4
@@ -102,6 +103,7 @@ def test_a_kernel_keeps_to_its_tensors_and_its_programs_do_not_race(copy_kernel,
 
 
 @pytest.mark.gpu
+@pytest.mark.h100
 def test_a_kernel_rounds_to_true_bfloat16(copy_kernel, ones):
     copy_kernel(ones, out := torch.empty_like(ones, dtype=torch.bfloat16), 2, 2)
     assert out.tolist() == [1 + 1 / 128] * 4

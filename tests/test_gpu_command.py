@@ -1,5 +1,6 @@
 """`python -m benchmarks.gpu`, rehearsed on a CPU."""
 
+import json
 import sys
 
 from support.stages import Stage, run_all
@@ -12,6 +13,9 @@ def test_every_stage_runs_at_a_tiny_size(tmp_path):
     assert result.returncode == 0, result.stdout + "".join(log.read_text() for log in tmp_path.glob("*.log"))
     for expected in "stock-compiled  Stock", "seam_grad", "epoch of a real run":
         assert expected in (tmp_path / "summary.txt").read_text()
+    count = json.loads((tmp_path / "count.out").read_text().splitlines()[-1])
+    convolutions = next(kind for kind in count["kinds"] if kind["kind"] == "conv_forward")
+    assert count["l2_gigabytes"] > convolutions["l2_gigabytes"] > convolutions["gigabytes"]
     assert len((tmp_path / "run/log.jsonl").read_text().splitlines()) == 2
 
 

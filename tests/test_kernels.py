@@ -19,7 +19,8 @@ from mid_fast.ops.choice.dispatch import KERNEL_OPS
 from mid_fast.ops.choice.tuner import signature
 from mid_fast.ops.common import exact_float32
 from mid_fast.training.objective import Objective
-from tests.helpers import DTYPES, image_inputs, tiny_config
+from support.launches import arguments
+from tests.helpers import image_inputs, tiny_config
 
 pytest.importorskip("triton")
 
@@ -42,6 +43,9 @@ class Calls(TorchDispatchMode):
             bundled = KERNEL_OPS[name].schema.bundle_arguments(tree_map_only(torch.Tensor, torch.detach, args))
             key = signature(name, tree_map_only(torch.Tensor, lambda t: t[:1], bundled))
             self.by_op[name].setdefault(key, bundled)
+            if name == "lower_with_moments":  # the step reaches `lower` only through it
+                with self:
+                    return KERNEL_OPS[name].reference(*bundled)
         return op(*args, **(kwargs or {}))
 
 
@@ -60,7 +64,7 @@ def calls(dtype):
     return {name: list(found.values()) for name, found in seen.by_op.items()}
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.h100)], ids=str)
 @pytest.mark.parametrize("name", KERNEL_OPS)
 def test_every_tiling_passes_its_check(name, dtype, triton_device):
     if dtype == torch.bfloat16 and triton_device.type == "cpu":
@@ -69,15 +73,33 @@ def test_every_tiling_passes_its_check(name, dtype, triton_device):
     suitable = [args for args in calls(dtype)[name] if KERNEL_OPS[name].has_kernel(*args)]
     assert suitable
     for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), suitable):
-        for tiling in contest.tilings:
+        for tiling in contest.distinct_tilings(args).values():
             result = tiling(*args)
             assert first_fault(contest.check, result, args) is None, signature(name, args)
             assert layout(result) == layout(contest.reference(*args))
 
 
-PRODUCTS = (
-    "conv_forward conv_input_grad conv_filter_grad pixel_moments gram_join gram_input_grad seam_forward seam_grad"
-)
+@pytest.mark.gpu
+@pytest.mark.h100
+@pytest.mark.parametrize(("inputs", "outputs", "tile"), [(32, 288, (128, 256)), (128, 256, (256, 128))])
+def test_the_largest_tiles_of_a_split_sum(inputs, outputs, tile, triton_gpu, monkeypatch):
+    """Only long sums get them, and the networks above have none."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only sm_90 has these tiles")
+    monkeypatch.setattr("mid_fast.kernels.outer._LEAST_LARGE_TRIPS", 0)
+    x, grad = (torch.randn(2, count, 25, 13).to(triton_gpu, torch.bfloat16) for count in (inputs, outputs))
+    moments = (grad, x.repeat(1, 9, 1, 1) if tile[1] == 256 else x, 1)
+    filter_grad = (grad, x, Window(3, 1, 1) if tile[1] == 256 else Window(1), 1)
+    for name, args in ("pixel_moments", moments), ("conv_filter_grad", filter_grad):
+        contest = KERNEL_OPS[name].contest
+        with pytest.importorskip("mid_fast.kernels.compiling").recorded_launches() as launches:
+            contest.tilings[-1](*args)
+        assert arguments(launches[0])["blocks"][:2] == tile and len(launches) == 2
+        assert first_fault(contest.check, contest.tilings[-1](*args), args) is None
+
+
+PRODUCTS = """conv_forward conv_input_grad conv_filter_grad pixel_moments lower_with_moments gram_join gram_input_grad
+    seam_forward seam_grad"""
 
 
 @pytest.mark.parametrize("name", PRODUCTS.split())

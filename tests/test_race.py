@@ -6,6 +6,7 @@ import torch
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.runtime.errors import UserError
 from mid_fast.training.agreement import Probe
 from mid_fast.training.race import Race
 from mid_fast.training.routes import Route
@@ -53,6 +54,13 @@ def test_a_fused_step_that_disagrees_is_reported_and_not_used(fault, precision, 
         assert winner(1, 2, precision=precision).backend is Eager
     assert "KERNEL CHECK FAILED" in caplog.text
     assert winner(1, 2, precision=precision).backend is Fused  # a failure is not remembered
+
+
+def test_under_custom_the_whole_step_is_checked_but_not_timed(monkeypatch):
+    assert winner(None, None, "custom").backend is Fused
+    monkeypatch.setattr(Fused, "pooled", lambda self, *args, right=Fused.pooled: right(self, *args).roll(1, 0))
+    with pytest.raises(UserError, match="kernel check failed for step"):
+        winner(None, None, "custom", identities=2)
 
 
 def test_a_library_step_that_does_not_fit_leaves_the_fused_one(monkeypatch):

@@ -11,10 +11,11 @@ from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.settings.config import Config
+from mid_fast.training.checkpoint import load_checkpoint
 from mid_fast.training.routes import Route
 from mid_fast.training.start import load_data, new_objective
 from mid_fast.training.stepper import Stepper
-from tests.helpers import ROOT
+from tests.helpers import ROOT, log_of, read_json, train
 
 ROADSCENE = Path(os.environ.get("MID_FAST_ROADSCENE", ROOT.parent / "shared/roadscene"))
 pytestmark = pytest.mark.skipif(not ROADSCENE.exists(), reason="needs real crops: set MID_FAST_ROADSCENE")
@@ -44,3 +45,29 @@ def test_a_bottleneck_networks_fused_loss_follows_the_eager_one():
     torch.testing.assert_close(fused, on_the_same_weights, rtol=1e-5, atol=0)
     # Training is chaotic: two eager runs that differ by one rounding are also a percent apart after 20 steps.
     torch.testing.assert_close(fused.view(5, -1).mean(1), eager.view(5, -1).mean(1), rtol=0.02, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.h100
+def test_the_command_trains_through_the_fused_kernels_in_a_graph_and_resumes(triton_gpu, tmp_path, monkeypatch):
+    replays = []
+
+    class Counted(torch.cuda.CUDAGraph):
+        def replay(self):
+            replays.append(1)
+            super().replay()
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Counted)
+    settings = "--backbone", "resnet50", "--blocks", "[1, 1, 1]", "--steps_per_epoch", 2, "--lr", 0.002
+    on_gpu = *settings, "--device", "cuda", "--precision", "auto", "--kernels", "custom"
+    alone = train(ROADSCENE, tmp_path / "alone", *on_gpu)
+    train(ROADSCENE, tmp_path / "resumed", *on_gpu, "--epochs", 1)
+    resumed = train(ROADSCENE, tmp_path / "resumed", *on_gpu, "--resume")
+    assert len(replays) == 8 and read_json(resumed / "metrics.json")["epoch"] == 2
+
+    (choices,) = load_checkpoint(resumed)[1].kernels.values()
+    on_triton = {key.partition("(")[0] for key, choice in choices.items() if isinstance(choice, int)}
+    assert on_triton >= {"conv_forward", "seam_forward", "seam_grad", "gram_input_grad", "triplet_terms", "perceptron"}
+    on_cpu = train(ROADSCENE, tmp_path / "cpu", *settings)
+    ours, same, in_float32 = ([line["loss"] for line in log_of(run)] for run in (resumed, alone, on_cpu))
+    assert ours == pytest.approx(same, rel=1e-6) and ours == pytest.approx(in_float32, rel=0.02)

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,17 @@ class Contest(NamedTuple):
     tilings: Sequence[Callable[..., Any]]
     check: Check
 
+    def distinct_tilings(self, args: tuple[Any, ...]) -> dict[int, Callable[..., Any]]:
+        """By index, without those that would make the same launches as an earlier one, as on a small GEMM."""
+        from mid_fast.kernels.compiling import recorded_launches  # imports Triton
+
+        first_of: dict[object, int] = {}
+        for index, tiling in enumerate(self.tilings):
+            with recorded_launches() as launches, suppress(Exception):  # it will fail again where it is checked
+                tiling(*args)
+            first_of.setdefault(repr([(launch.grid, launch.options) for launch in launches] or index), index)
+        return {index: self.tilings[index] for index in first_of.values()}
+
 
 def signature(name: str, args: tuple[Any, ...]) -> str:
     """What a choice is kept under: the op, and its arguments' dtypes, shapes and values."""
@@ -46,15 +57,6 @@ def signature(name: str, args: tuple[Any, ...]) -> str:
         return "-" if arg is None else str(arg)
 
     return f"{name}({' '.join(map(brief, tree_leaves(args)))}){' tf32' * uses_tf32(tree_leaves(args)[0].dtype)}"
-
-
-def _launches_of(tiling: Callable[..., Any], args: tuple[Any, ...]) -> list[object]:
-    """The kernels that it would launch, with their grids and options."""
-    from mid_fast.kernels.compiling import recorded_launches  # imports Triton
-
-    with recorded_launches() as launches:
-        tiling(*args)
-    return [(launch.kernel, launch.grid, repr(launch.options)) for launch in launches]
 
 
 class Tuner:
@@ -136,13 +138,8 @@ class Tuner:
     def _choose(self, key: str, contest: Contest, args: tuple[Any, ...]) -> None:
         timer = self._timer or time_on_gpu
         passed: dict[Choice, Callable[..., Any]] = {}
-        launched: list[object] = []
-        for index, tiling in enumerate(contest.tilings):
+        for index, tiling in contest.distinct_tilings(args).items():
             try:
-                launches = _launches_of(tiling, args)
-                if launches and launches in launched:  # on a small GEMM, several tilings come to the same
-                    continue
-                launched.append(launches)
                 fault = first_fault(contest.check, tiling(*args), args)
             except Undecidable:
                 return
