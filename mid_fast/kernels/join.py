@@ -37,13 +37,18 @@ def _add_product(
 def _store_sum(
     total: tl.tensor, main: Term, shortcut: Term, result: Activation, rows: Rows, start: tl.tensor, N: tl.constexpr
 ) -> None:
-    n = channels(start, total.shape[1])
-    bias = stats_row(main.stats, rows.group, SHIFT, n, N)
-    if shortcut.filters is None:
-        total += load_tile(shortcut.x, rows, n, N)
+    if total.numel > (16384 if shortcut.filters is None else 8192):  # more at once would spill
+        left, right = halves(total)
+        _store_sum(left, main, shortcut, result, rows, start, N)
+        _store_sum(right, main, shortcut, result, rows, start + left.shape[1], N)
     else:
-        bias += stats_row(shortcut.stats, rows.group, SHIFT, n, N)
-    store_activation(result.out, result.mask, total + bias, rows, start, N)
+        n = channels(start, total.shape[1])
+        bias = stats_row(main.stats, rows.group, SHIFT, n, N)
+        if shortcut.filters is None:
+            total += load_tile(shortcut.x, rows, n, N)
+        else:
+            bias += stats_row(shortcut.stats, rows.group, SHIFT, n, N)
+        store_activation(result.out, result.mask, total + bias, rows, start, N)
 
 
 @jit_product
@@ -57,12 +62,7 @@ def gram_join_kernel(
     total = _add_product(tl.zeros((blocks.M, blocks.N), tl.float32), main, rows, n, K, N, blocks)
     if shortcut.filters is not None:
         total = _add_product(total, shortcut, rows, n, SHORTCUT_K, N, blocks)
-    if total.numel > 128 * 128:  # too many registers at once
-        left, right = halves(total)
-        _store_sum(left, main, shortcut, result, rows, start, N)
-        _store_sum(right, main, shortcut, result, rows, start + blocks.N // 2, N)
-    else:
-        _store_sum(total, main, shortcut, result, rows, start, N)
+    _store_sum(total, main, shortcut, result, rows, start, N)
 
 
 @tilings(SQUARE, SMALL, LARGE)

@@ -29,7 +29,8 @@ _TILINGS = Tiling(128, 128, 64, 8, 4), Tiling(128, 64, 64, 4, 4), LARGE
 def share_of_pixels(pixels: tl.tensor, share: tl.tensor, INDEX: tl.constexpr) -> tl.tuple:
     """The first of this program's pixels, their count, and the number of its part of the sum."""
     part, group = tl.program_id(1).to(INDEX), tl.program_id(2).to(INDEX)
-    count = tl.minimum(share, pixels - part * share).to(tl.int32)
+    # It is never 0. Unless the compiler knows that, its way around the loop can make ptxas serialise the `wgmma`s.
+    count = tl.maximum(tl.minimum(share, pixels - part * share).to(tl.int32), 1)
     return group * pixels + part * share, count, (group * tl.num_programs(1) + part).to(tl.int64)
 
 
