@@ -61,6 +61,13 @@ def _bytes(values):
     return sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tree_leaves(values) if isinstance(t, torch.Tensor))
 
 
+def _laid_out_alike(args):
+    """Otherwise torch launches a kernel for each tensor of the lists."""
+    rows = zip(*(arg for arg in args[:2] if isinstance(arg, list)), strict=True)
+    formats = torch.contiguous_format, torch.channels_last
+    return all(any(all(t.is_contiguous(memory_format=layout) for t in row) for layout in formats) for row in rows)
+
+
 class TorchLaunches(TorchDispatchMode):
     """Collects the costs of the kernels that are not Triton's, including those inside mid_fast's ops."""
 
@@ -88,7 +95,7 @@ class TorchLaunches(TorchDispatchMode):
         name, read, written, launches = op.__name__, args, result, 1
         if name.startswith(("_fused_", "_foreach_")):  # in place, on lists
             written = args[0], args[2:4] if name.startswith("_fused_") else ()  # all but the gradients
-            launches = math.ceil(len(args[0]) / _TENSORS_A_LAUNCH)
+            launches = math.ceil(len(args[0]) / (_TENSORS_A_LAUNCH if _laid_out_alike(args) else 1))
         if "copy_" in name or "zeros" in name:  # these do not read their first argument
             read = args[1:]
         flops = flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0

@@ -210,7 +210,8 @@ class Fused(Backend[Node]):
         x, window, tape = pair.values, window_of(units[0])._replace(stack=2), Tape([filters, affine])
         layer = Layer(Weights(filters, affine, filters.detach().to(x.dtype), window), tape)
         y = conv_forward(x, layer.filters, layer.affine, window)
-        for unit, stats in zip(units, y.stats.chunk(len(units), 2), strict=True):
+        # Contiguous, or torch would update every norm of the list in a launch of its own.
+        for unit, stats in zip(units, torch.stack(y.stats.chunk(len(units), 2)), strict=True):
             self._statistics.note(unit, PAIR, stats)
         if not self._passes:  # or else with those of the mixed images
             self._statistics.update()
