@@ -45,7 +45,7 @@ class Fused(Backend[Node]):
         self._passes = Passes()
 
     def _run(self, op: Op, *args: Any) -> Any:
-        """Every forward op of the backbone is called through this, in the way of the pass under way."""
+        """Every forward op of the backbone is called through this, so that `Passes` can place its outputs."""
         return self._call(op, *args)
 
     def through(self, blocks: Sequence[nn.Module], x: Any, modalities: slice) -> Node:

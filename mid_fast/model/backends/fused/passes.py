@@ -30,6 +30,8 @@ class Passes:
         rooms = {}
 
         def with_room(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+            if shape[0] % 2:  # of a norm that the pairs share, which is never joined
+                return like.new_empty(shape, dtype=dtype)
             own, room = like.new_empty((shape[0] * 3 // 2, *shape[1:]), dtype=dtype).split(shape[0])
             rooms[own.data_ptr()] = room
             return own
