@@ -155,8 +155,10 @@ class Tuner:
             passed[index] = tiling
         if self.mode == "auto" or not passed:
             passed[LIBRARY] = contest.reference
-        times = {choice: len(passed) > 1 and timer(functools.partial(way, *args)) for choice, way in passed.items()}
-        self.remember(key, tree_leaves(args)[0].device, min(times, key=times.__getitem__))
+        best = next(iter(passed))
+        if len(passed) > 1:
+            best = min(passed, key=lambda choice: timer(functools.partial(passed[choice], *args)))
+        self.remember(key, tree_leaves(args)[0].device, best)
 
     def summary(self) -> str:
         """The choices, counted for the log."""
