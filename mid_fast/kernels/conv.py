@@ -118,6 +118,8 @@ def conv_input_grad(
         tiling = SQUARE._replace(registers=ALL_REGISTERS)
     summed = shape.CIN * (gate.raw is not None)
     options = fit(tiling, (LONGEST_SIDE, shape.CIN, shape.COUT), grad, out, filters, column_sums=summed)
+    if summed and shape.POINTWISE and options["blocks"].K >= shape.COUT:
+        options["num_warps"] = 8  # with no loop, ptxas starts the epilogue's loads at once, and four warps would spill
     blocks, cells = options["blocks"], pixel_count(out[:, :, :: window.stride, :: window.stride]) // groups
     tiles = groups * triton.cdiv(cells, blocks.M) * window.stride**2
 
