@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from mid_fast import ops
-from mid_fast.kernels.bundles import Window
+from mid_fast.kernels.bundles import Bypass, Gate, Term, Window
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.bounds import first_fault
 from mid_fast.ops.choice.dispatch import KERNEL_OPS
@@ -96,6 +96,23 @@ def test_the_largest_tiles_of_a_split_sum(inputs, outputs, tile, triton_gpu, mon
             contest.tilings[-1](*args)
         assert arguments(launches[0])["blocks"][:2] == tile and len(launches) == 2
         assert first_fault(contest.check, contest.tilings[-1](*args), args) is None
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize("count", [192, 384])
+def test_an_epilogue_in_halves_where_the_channels_end_at_a_half(count, triton_device):
+    def random(*shape):
+        return torch.randn(shape).to(triton_device, torch.float16)
+
+    x, wide = random(1, 16, 5, 4), random(1, count, 5, 4)
+    stats = ops.norm.norm_stats(wide, random(1, 2, count).float())
+    term, filters = Term(x, random(1, count, 16), stats), random(1, 16, 3, 3, count)
+    cases = [("gram_join", (term, shortcut)) for shortcut in (term, Term(wide))]
+    for gate in Gate(None, wide, stats), Gate(ops.norm.mask_of(wide)):
+        cases.append(("conv_input_grad", (x, filters, Window(3, 1, 1), [5, 4], Bypass(), gate)))
+    for name, args in cases:
+        for tiling in KERNEL_OPS[name].contest.tilings:
+            assert first_fault(KERNEL_OPS[name].contest.check, tiling(*args), args) is None
 
 
 PRODUCTS = """conv_forward conv_input_grad conv_filter_grad pixel_moments lower_with_moments gram_join gram_input_grad

@@ -17,6 +17,7 @@ from mid_fast.kernels.tiles import (
     below,
     channels,
     halves,
+    has_right_half,
     load_tile,
     stats_row,
     store_activation,
@@ -40,7 +41,8 @@ def _store_sum(
     if total.numel > (16384 if shortcut.filters is None else 8192):  # more at once would spill
         left, right = halves(total)
         _store_sum(left, main, shortcut, result, rows, start, N)
-        _store_sum(right, main, shortcut, result, rows, start + left.shape[1], N)
+        if has_right_half(start, total.shape[1], N):
+            _store_sum(right, main, shortcut, result, rows, start + left.shape[1], N)
     else:
         n = channels(start, total.shape[1])
         bias = stats_row(main.stats, rows.group, SHIFT, n, N)

@@ -40,7 +40,7 @@ def channels(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def below(index: tl.tensor, END: tl.constexpr) -> tl.tensor:
-    """index < END for an aligned block of indices. Where no block is ragged, it costs nothing."""
+    """index < END for an aligned block of indices that starts below END. Where no block is ragged, it costs nothing."""
     if END // index.numel * index.numel == END:
         inside = tl.full(index.shape, 1, tl.int1)
     else:
@@ -161,6 +161,16 @@ def halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def has_right_half(start: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """Whether that half of a tile starts inside the maps, as `below` takes for granted."""
+    if C // WIDTH * WIDTH == C:
+        inside = True
+    else:
+        inside = start + WIDTH // 2 < C
+    return inside
+
+
+@triton.jit
 def store_gated(
     out: tl.tensor, partials: tl.tuple, grad: tl.tensor, gate: bundles.Gate, group: tl.tensor,
     rows: Rows, start: tl.tensor, C: tl.constexpr, REGISTERS: tl.constexpr = 255,
@@ -174,7 +184,8 @@ def store_gated(
     if (gate.raw is not None or gate.mask is not None) and grad.numel > 64 * (REGISTERS + 1):
         left, right = halves(grad)
         store_gated(out, partials, left, gate, group, rows, start, C, REGISTERS)
-        store_gated(out, partials, right, gate, group, rows, start + left.shape[1], C, REGISTERS)
+        if has_right_half(start, grad.shape[1], C):
+            store_gated(out, partials, right, gate, group, rows, start + left.shape[1], C, REGISTERS)
     else:
         _store_gated(out, partials, grad, gate, group, rows, start, C)
 
