@@ -78,7 +78,9 @@ class ExtraLosses:
 
         parts, width, classes = objective.network.classifiers.shape
         rows = self._modalities * config.identities * config.instances
-        self._gradients = [torch.zeros(rows, parts, size, device=device) for size in (width, classes)]
+        # Laid out as the objective's own gradients are, so that a loss of 0 changes no bit of a run.
+        d_logits = torch.zeros(parts, rows, classes, device=device).transpose(0, 1)
+        self._gradients = [torch.zeros(rows, parts, width, device=device), d_logits]
         self._vetted: set[str] = set()
         self._untrained: set[str] = set()
         processes.take_the_firsts(self.tensors().values())
