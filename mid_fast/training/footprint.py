@@ -30,8 +30,8 @@ def least_bytes(config: Config, device: torch.device) -> float:
             objective.network.backbone.to(dtype)  # there is no autocast for tensors without data
             images, labels = torch.empty(2 * pairs, 3, *config.size, dtype=dtype), torch.empty(pairs, dtype=torch.int64)
             objective(images, labels, torch.empty(pairs, config.regions), Eager())
-    except (RuntimeError, TypeError) as error:
-        if "overflow" not in str(error).lower():
+    except (OverflowError, RuntimeError, TypeError) as error:
+        if "overflow" not in repr(error).lower():
             raise
         return float("inf")
     maps = sum(tensor.nbytes for tensor in saved.values() if not isinstance(tensor, torch.nn.Parameter))
