@@ -12,13 +12,13 @@ import json
 import torch
 from torch.utils._pytree import tree_map
 
-from benchmarks.machine_code import compile_for, machine_code
 from mid_fast import ops
 from mid_fast.kernels.compiling import Buffer, recorded_launches
 from mid_fast.model.backends.fused import Fused
 from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
 from support.launches import OneTiling, arguments, kernel_name, most_tilings
+from support.machine_code import compile_for, machine_code
 from support.workload import noise_stepper
 
 PRECISIONS = "bfloat16", "float16", "float32"

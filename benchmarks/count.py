@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.machine_code import compile_for, machine_code
 from benchmarks.products import work_of
 from benchmarks.step import TINY
 from mid_fast.kernels import hints
@@ -29,6 +28,7 @@ from mid_fast.ops.choice.tuner import Tuner, signature
 from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
 from support.launches import OneTiling, arguments, kernel_name
+from support.machine_code import compile_for, machine_code
 from support.workload import noise_stepper
 
 # The SXM card's data sheet, a second. Three TF32 products, at half the 16-bit rate, make one of float32.

@@ -148,7 +148,7 @@ def test_every_tiling_compiles_for_the_tensor_cores_with_no_spill_and_no_seriali
 
 SERIALISED = """
 import torch, triton, triton.language as tl
-from benchmarks.machine_code import compile_for, machine_code
+from support.machine_code import compile_for, machine_code
 from mid_fast.kernels.compiling import recorded_launches
 from mid_fast.kernels.launching import launch
 

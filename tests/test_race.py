@@ -30,7 +30,9 @@ def winner(fused_seconds, library_seconds, mode="auto", **settings):
     def clock(route):
         return fused_seconds if route.backend is Fused else library_seconds
 
-    return race(clock, **settings).winner(Route(Fused, Tuner(mode)))
+    tuner = Tuner(mode)
+    tuner.on_cpu = False  # the interpreter is too slow for these steps
+    return race(clock, **settings).winner(Route(Fused, tuner))
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
