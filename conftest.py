@@ -27,6 +27,10 @@ def pytest_configure(config):
         config.stash[_WHY_NO_GPU] = "needs a GPU, or --emulate-gpu"
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def pytest_runtest_setup(item):
     emulated = item.config.getoption("--emulate-gpu")
     if item.get_closest_marker("gpu"):

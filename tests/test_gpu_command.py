@@ -3,10 +3,13 @@
 import json
 import sys
 
+import pytest
+
 from support.stages import Stage, run_all
 from tests.helpers import ROOT, python, without_interpreter
 
 
+@pytest.mark.slow
 def test_every_stage_runs_at_a_tiny_size(tmp_path):
     environment = without_interpreter() | {"CUDA_VISIBLE_DEVICES": ""}
     result = python("-m", "benchmarks.gpu", "--rehearse", "--minutes", 30, "--out", tmp_path, cwd=ROOT, env=environment)

@@ -49,6 +49,7 @@ def test_a_bottleneck_networks_fused_loss_follows_the_eager_one():
 
 @pytest.mark.gpu
 @pytest.mark.h100
+@pytest.mark.slow
 def test_the_command_trains_through_the_fused_kernels_in_a_graph_and_resumes(triton_gpu, tmp_path, monkeypatch):
     replays = []
 
