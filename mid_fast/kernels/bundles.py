@@ -171,7 +171,7 @@ class Perceptron(NamedTuple):
     out_bias: Tensor
 
 
-class Perceived(NamedTuple):
+class PerceptronOutput(NamedTuple):
     """A `Perceptron`'s hidden layer, after its ReLU, and its output."""
 
     hidden: Tensor

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.kernels.bundles import Perceived, Perceptron
+from mid_fast.kernels.bundles import Perceptron, PerceptronOutput
 from mid_fast.kernels.launching import dense, launch
 from mid_fast.kernels.tiles import relu
 
@@ -44,7 +44,7 @@ def _store(start: tl.tensor, vector: tl.tensor, COUNT: tl.constexpr, STEP: tl.co
 
 
 @triton.jit
-def perceptron_kernel(x: tl.tensor, layers: Perceptron, result: Perceived, n: tl.constexpr) -> None:
+def perceptron_kernel(x: tl.tensor, layers: Perceptron, result: PerceptronOutput, n: tl.constexpr) -> None:
     """out = out_weight · relu(weight · x + bias) + out_bias, for one row."""
     row = tl.program_id(0)
     hidden = tl.sum(_matrix(layers.weight, n.HIDDEN, n.INPUTS) * _vector(x + row * n.INPUTS, n.INPUTS)[None, :], 1)
@@ -96,8 +96,8 @@ def _launch(kernel: Any, programs: int, x: Tensor, layers: Perceptron, *rest: An
     launch(kernel, (programs,), *map(dense, (x, layers, *rest)), n=sizes, num_warps=8)
 
 
-def perceptron(x: Tensor, layers: Perceptron) -> Perceived:
-    result = Perceived(x.new_empty(len(x), len(layers.bias)), x.new_empty(len(x), len(layers.out_bias)))
+def perceptron(x: Tensor, layers: Perceptron) -> PerceptronOutput:
+    result = PerceptronOutput(x.new_empty(len(x), len(layers.bias)), x.new_empty(len(x), len(layers.out_bias)))
     _launch(perceptron_kernel, len(x), x, layers, result)
     return result
 

@@ -82,7 +82,10 @@ class DecomposedConv2d(MACDConv2d):
 
 
 class OwnNorms(nn.Module):
-    """A batch norm for each modality, all starting as copies of one. They stay modules, since many have more to do."""
+    """A batch norm for each modality, all starting as copies of one.
+
+    The copies stay modules, because a subclass may do more than normalise: timm's also apply the activation.
+    """
 
     active = slice(None)  # see `use_modality`
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mid_fast.kernels.bundles import Perceived, Perceptron
+from mid_fast.kernels.bundles import Perceptron, PerceptronOutput
 from mid_fast.ops.choice.dispatch import kernel_op
 
 _LONGEST_SIDE = 128  # a program holds a whole matrix
@@ -17,10 +17,10 @@ def _fits(x: Tensor, layers: Perceptron, *rest: Any) -> bool:
 
 
 @kernel_op("perceptron", _fits)
-def perceptron(x: Tensor, layers: Perceptron) -> Perceived:
+def perceptron(x: Tensor, layers: Perceptron) -> PerceptronOutput:
     """For `x` of (rows, inputs)."""
     hidden = F.linear(x, layers.weight, layers.bias).relu()
-    return Perceived(hidden, F.linear(hidden, layers.out_weight, layers.out_bias))
+    return PerceptronOutput(hidden, F.linear(hidden, layers.out_weight, layers.out_bias))
 
 
 @kernel_op("perceptron", _fits)

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from mid_fast import ops
-from mid_fast.kernels.bundles import Perceived, Triplets
+from mid_fast.kernels.bundles import PerceptronOutput, Triplets
 from mid_fast.model.layers import ConvNorm
 from mid_fast.ops.losses import identity_terms, triplet_terms
 from mid_fast.ops.perceptron import perceptron
@@ -78,7 +78,7 @@ class Backend(ABC, Generic[Maps]):
         """`ops.losses.triplet_terms`."""
         return triplet_terms(*args)
 
-    def perceptron(self, *args: Any) -> Perceived:
+    def perceptron(self, *args: Any) -> PerceptronOutput:
         """`ops.perceptron.perceptron`."""
         return perceptron(*args)
 

@@ -30,8 +30,8 @@ from mid_fast.kernels.bundles import (
     Mining,
     Moments,
     Normed,
-    Perceived,
     Perceptron,
+    PerceptronOutput,
     Pooled,
     Seam,
     SeamGrad,
@@ -277,7 +277,7 @@ def triplet_terms_grad(result: Tensor, grad: Tensor, features: Tensor, triplets:
     yield close("the gradient", result, exact, 4 * grad.abs().max() * features.abs().max() / closest)
 
 
-def perceptron(result: Perceived, x: Tensor, layers: Perceptron) -> Comparisons:
+def perceptron(result: PerceptronOutput, x: Tensor, layers: Perceptron) -> Comparisons:
     yield from map(close, ("the hidden layer", "the output"), result, *_exact_and_terms(mlp.perceptron, x, layers))
 
 
