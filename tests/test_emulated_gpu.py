@@ -121,5 +121,20 @@ def test_a_command_runs_on_it(tmp_path):
     assert result.returncode == 0 and "on emulated T4, float16" in result.stderr, result.stderr
 
 
+@pytest.mark.gpu
+def test_torch_gets_its_hooks_back_before_python_frees_their_table(ones):
+    address = "ctypes.c_void_p.from_address(runtime.hooks_address()).value"
+    program = f"""
+import atexit, ctypes
+from support import emulated_gpu
+from support.emulated_gpu import runtime
+before = {address}
+atexit.register(lambda: print({address} == before))  # the first registered runs last
+emulated_gpu.install(75)
+print({address} == before)
+"""
+    assert python("-c", program, cwd=ROOT).stdout.split() == ["False", "True"]
+
+
 def test_it_knows_nothing_of_the_package():
     assert not any("mid_fast" in path.read_text(encoding="utf-8") for path in ROOT.glob("support/emulated_gpu/*.py"))

@@ -1,5 +1,6 @@
 """`torch.cuda`, answered without a driver."""
 
+import atexit
 import ctypes
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,15 +16,22 @@ _TABLE_HEADER, _TABLE_WORDS, _HAS_PRIMARY_CONTEXT = 2, 82, 6
 _kept_alive = []
 
 
-def _deny_a_primary_context():
-    """Autograd asks the driver for one from C++. The hooks get a copy of their table in which the answer is no."""
+def hooks_address():
+    """Of torch's one at::CUDAHooksInterface."""
     get_hooks = ctypes.CDLL(Path(torch.__file__).parent / "lib/libtorch_cpu.so")._ZN2at6detail12getCUDAHooksEv
     get_hooks.restype = ctypes.c_void_p
-    pointer, word = ctypes.c_void_p.from_address(get_hooks()), ctypes.sizeof(ctypes.c_void_p)
+    return get_hooks()
+
+
+def _deny_a_primary_context():
+    """Autograd asks the driver for one from C++. The hooks get a copy of their table in which the answer is no."""
+    pointer, word = ctypes.c_void_p.from_address(hooks_address()), ctypes.sizeof(ctypes.c_void_p)
     original = ctypes.string_at(pointer.value - _TABLE_HEADER * word, _TABLE_WORDS * word)
     table = (ctypes.c_void_p * _TABLE_WORDS).from_buffer_copy(original)
     answer = ctypes.CFUNCTYPE(ctypes.c_bool)(lambda: False)
     table[_HAS_PRIMARY_CONTEXT] = ctypes.cast(answer, ctypes.c_void_p)
+    # C++ destroys the hooks through this table, after Python has freed the copy.
+    atexit.register(setattr, pointer, "value", pointer.value)
     pointer.value = ctypes.addressof(table) + _TABLE_HEADER * word
     _kept_alive.extend([table, answer])
 
