@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mid_fast import Encoder, Gallery
-from mid_fast.serving.sources import FRAMES_A_TRACK
+from mid_fast.gallery.sources import FRAMES_A_TRACK
 from mid_fast.settings.config import Config
 from support.workload import untrained_model
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mid_fast import metrics, ops
+    from mid_fast.gallery.gallery import Gallery
     from mid_fast.model.decomposition import decompose, use_modality
     from mid_fast.model.layers import MACDConv2d
     from mid_fast.runtime.errors import UserError
     from mid_fast.serving.encoder import Encoder
-    from mid_fast.serving.gallery import Gallery
     from mid_fast.training.extra_losses import Batch
     from mid_fast.training.trainer import Trainer
 
@@ -30,7 +30,7 @@ _MODULES = ("metrics", "ops")
 _HOMES = {
     "Batch": "mid_fast.training.extra_losses",
     "Encoder": "mid_fast.serving.encoder",
-    "Gallery": "mid_fast.serving.gallery",
+    "Gallery": "mid_fast.gallery.gallery",
     "MACDConv2d": "mid_fast.model.layers",
     "Trainer": "mid_fast.training.trainer",
     "UserError": "mid_fast.runtime.errors",

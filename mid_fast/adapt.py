@@ -34,13 +34,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     with claim(args.out, resume=False):
+        from mid_fast.gallery.site_crops import site_crops
         from mid_fast.model.saved import SavedModel
         from mid_fast.runtime import hardware
-        from mid_fast.serving.adaptation import adapted
+        from mid_fast.serving.adaptation import MOST_IMAGES, adapted
 
         hardware.keep_freed_memory()
         stated = None if args.modality == "auto" else args.modality
-        adapted(SavedModel.load(args.model), args.images, stated, hardware.pick_device(args.device)).save(args.out)
+        model = SavedModel.load(args.model)
+        crops = site_crops(args.images, stated, model.size, MOST_IMAGES)
+        adapted(model, crops, hardware.pick_device(args.device)).save(args.out)
     print(f"The model is in {args.out}. Its embeddings differ, so build new indexes with it.")
 
 

@@ -60,9 +60,9 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
 
 
 def _add(args: Namespace) -> int:
+    from mid_fast.gallery.gallery import Gallery
     from mid_fast.runtime import hardware
     from mid_fast.serving.encoder import Encoder
-    from mid_fast.serving.gallery import Gallery
 
     hardware.keep_freed_memory()
     labels = {name: getattr(args, name) for name in ("tracks", "boxes", "camera", "start", "modality")}
@@ -78,8 +78,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from tabulate import tabulate
 
+    from mid_fast.gallery.index_file import IndexFile
     from mid_fast.reporting.answers import entry_json, printable, when
-    from mid_fast.serving.index_file import IndexFile
 
     embedded = _add(args) if args.add else 0
     with closing(IndexFile(args.index)) as index:

@@ -13,8 +13,8 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.settings.modality import MODALITIES
 
 if TYPE_CHECKING:
+    from mid_fast.gallery.gallery import Gallery
     from mid_fast.serving.encoder import Encoder
-    from mid_fast.serving.gallery import Gallery
 
 log = logging.getLogger("mid_fast")
 
@@ -54,7 +54,7 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
 
 def _open_gallery(args: Namespace, encoder: "Encoder") -> "Gallery":
     """Nothing is written to it yet. One index by itself is searched where it lies."""
-    from mid_fast.serving.gallery import Gallery, is_index
+    from mid_fast.gallery.gallery import Gallery, is_index
 
     if len(args.gallery) == 1 and is_index(args.gallery[0]) and not args.save_index:
         return Gallery(args.gallery.pop(), encoder)
@@ -65,10 +65,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command."""
     args = _arguments(argv)
 
+    from mid_fast.gallery.gallery import Search
     from mid_fast.reporting import answers, sheet
     from mid_fast.runtime import hardware
     from mid_fast.serving.encoder import Encoder
-    from mid_fast.serving.gallery import Search
 
     for path in args.sheet:
         sheet.check_sheet_path(path)

@@ -191,3 +191,36 @@ def test_writers_and_a_reader_share_an_index_and_a_killed_change_is_undone(encod
     assert python("-c", WRITER, path, run, "killed").returncode == -signal.SIGKILL
     assert len(reader.search_embeddings(np.ones((1, 24)), "infrared", 99999)[0]) == 2000
     assert reader.forget("a 0 0") == 1 and path.stat().st_ino == inode
+
+
+def write_crop(path, colour, seed):
+    """Grey blotches, whose chroma varies by about `colour` levels."""
+    rng = np.random.default_rng(seed)
+    chroma = rng.choice([-1, 1], (16, 8, 1)) * np.array([colour, 0, 0])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = rng.integers(60, 200, (4, 2, 1)).repeat(4, 0).repeat(4, 1) + chroma
+    Image.fromarray(pixels.repeat(2, 0).repeat(2, 1).astype(np.uint8)).save(path)
+
+
+@pytest.mark.parametrize(
+    ("others", "colour", "folder", "expected"),
+    [
+        ([9] * 8, 1, ".", "visible"),
+        ([9] * 8, 1, "a person in grey", "visible"),
+        ([9, 0] * 4, 1, ".", "visible"),  # the camera switches, and its infrared has no colour at all
+        ([0] * 8, 2, ".", "infrared"),
+        ([0] * 8, 2, "another camera", "visible"),
+        ([9, 0] * 4, 1, "another camera", "infrared"),
+        ([0] * 8, 1, "rgb", "visible"),
+        ([], 1, ".", "infrared"),
+    ],
+)
+def test_the_rest_of_the_folder_decides_a_doubtful_crop(others, colour, folder, expected, encoder, tmp_path):
+    for number, other in enumerate(others):
+        write_crop(tmp_path / f"site/other{number}.png", other, number)
+    write_crop(doubtful := tmp_path / "site" / folder / "doubtful.png", colour, 99)
+    gallery = Gallery(None, encoder)
+    gallery.add(tmp_path / "site")
+    found = gallery.query_track("doubtful.png")
+    assert found.modality == expected
+    np.testing.assert_allclose(found.vector, encoder.encode([doubtful], expected)[0], atol=1e-5)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mid_fast import Gallery, UserError
+from mid_fast.gallery import nearest, shards
+from mid_fast.gallery.index_file import IndexFile
 from mid_fast.ops.search import Scan, codes_of
-from mid_fast.serving import nearest, shelves
-from mid_fast.serving.index_file import IndexFile
 from support.workload import encoder_of_width
 
 
@@ -51,8 +51,8 @@ def assert_exact(gallery, queries, top):
 
 
 @pytest.fixture(autouse=True)
-def small_shelves(monkeypatch):
-    monkeypatch.setattr(shelves, "_SLOTS_A_SHELF", 515)
+def small_shards(monkeypatch):
+    monkeypatch.setattr(shards, "_SLOTS_A_SHARD", 515)
     monkeypatch.setattr(nearest, "_QUERIES_AT_ONCE", 7)
 
 
@@ -80,7 +80,7 @@ def test_the_bound_holds_where_every_rounding_goes_one_way(cpu_loops):
 
 @pytest.mark.parametrize("room", [0, 0.25])
 def test_it_reads_few_vectors_keeps_only_what_fits_and_follows_changes(room, tmp_path, monkeypatch):
-    monkeypatch.setattr(shelves, "_SHARE_OF_MEMORY", room)
+    monkeypatch.setattr(shards, "_SHARE_OF_MEMORY", room)
     rows, read = unit(GALLERIES["clusters"](np.random.default_rng(0), 3200, 96)), []
     with open_gallery(tmp_path / "index", 96) as gallery, open_gallery(tmp_path / "index", 96) as other:
         gallery.add_embeddings(rows[:3000], range(3000), "visible")
@@ -88,7 +88,7 @@ def test_it_reads_few_vectors_keeps_only_what_fits_and_follows_changes(room, tmp
             patch.setattr(IndexFile, "vectors_at", lambda *a, f=IndexFile.vectors_at: read.append(len(a[1])) or f(*a))
             gallery.search_embeddings(rows[-1:], "infrared")
         assert 10 <= sum(read) < 100
-        assert any(shelf.held_bytes for _, shelf in gallery._shelves["visible"]) == bool(room)
+        assert any(shard.held_bytes for _, shard in gallery._shards["visible"]) == bool(room)
 
         other.forget(*(match.id for match in gallery.search_embeddings(rows[-1:], "infrared", 3)[0]))
         assert_exact(gallery, rows[-2:], 10)

@@ -9,6 +9,7 @@ LEVELS = [
     {"experiments"},
     {"training"},
     {"reporting"},
+    {"gallery"},
     {"serving"},
     {"scoring"},
     {"model"},

@@ -11,10 +11,10 @@ import torch
 from mid_fast import Encoder, Gallery, adapt, evaluate, search
 from mid_fast.data.images import load_many
 from mid_fast.data.layouts import Sample
+from mid_fast.gallery.gallery import Query, Search
 from mid_fast.model.saved import SavedModel
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.calibration import TooLittleData, calibrate
-from mid_fast.serving.gallery import Query, Search
 from mid_fast.settings.modality import MODALITIES
 from support.trees import write_folders
 from tests.helpers import read_json, train

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from mid_fast.gallery.entries import Entry, Match, Time
+from mid_fast.gallery.gallery import Gallery, Query
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.calibration import TooLittleData, kept_by_cosine, pair_name
-from mid_fast.serving.entries import Entry, Match, Time
-from mid_fast.serving.gallery import Gallery, Query
 
 CAUTION = "A match is a lead for a person to check. A search cannot show that someone is absent."
 _STRIP = 3  # frames shown of a track

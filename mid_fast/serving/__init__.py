@@ -1,1 +1,1 @@
-"""Using a trained model: the encoder, evaluation, galleries, adaptation and export."""
+"""Using a trained model: the encoder, evaluation, adaptation and export."""

@@ -4,11 +4,8 @@ import copy
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from mid_fast.data.appearance import check_stated, colourfulness, modality_of
-from mid_fast.data.images import decode_each, digest, resized
-from mid_fast.data.listing import image_files, is_sheet, report_passed_over
+from mid_fast.data.crops import Crop
 from mid_fast.data.provenance import packed, unpacked
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.decomposition import OwnNorms
@@ -26,62 +21,25 @@ from mid_fast.model.layers import ConvNorm
 from mid_fast.model.network import Network, normalised_images
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
-from mid_fast.runtime.errors import UserError, some
-from mid_fast.serving.gallery import is_index
-from mid_fast.serving.index_file import IndexFile
+from mid_fast.runtime.errors import UserError
 from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger(__name__)
 
-_LEAST_IMAGES, _MOST_IMAGES, _BATCH = 32, 2048, 64  # of each modality
+_LEAST_IMAGES, MOST_IMAGES, _BATCH = 32, 2048, 64  # of each modality
 # A site's few people are a noisy sample, so a norm that was already one modality's keeps this share of its trained
 # statistics, as the head does of its variance. Replacing all of them gained less than half as much.
 _KEPT = 0.5
 
-Crop = tuple[str, np.ndarray, int]  # its modality, pixels and digest
 
-
-def _from_folder(source: Path, stated: str | None, size: tuple[int, int]) -> Iterator[Crop]:
-    others: list[str] = []
-    files = image_files(source, others)
-    report_passed_over(source, others)
-    files, seen = [file for file in files if not is_sheet(file)], []
-    for file, decoded in zip(
-        files, decode_each(files, lambda p: (colourfulness(p), resized(p, size), digest(p))), strict=True
-    ):
-        if isinstance(decoded, UserError):
-            log.warning("Left out: %s", decoded)
-            continue
-        seen.append((file, str(Path(file).parent), decoded[0]))
-        yield stated or modality_of(decoded[0]), *decoded[1:]
-    if stated:
-        check_stated(stated, str(source), seen)
-
-
-def _from_index(path: Path, size: tuple[int, int]) -> Iterator[Crop]:
-    """An index holds no pictures, so they are read again from where its entries came from."""
-    with closing(IndexFile(path)) as index, index.reading():
-        entries = list(index.everything().values())
-    random.Random(0).shuffle(entries)
-    taken, lost = dict.fromkeys(MODALITIES, 0), []
-    for entry in entries:
-        if taken[entry.modality] < _MOST_IMAGES:
-            pictures = entry.pictures()
-            taken[entry.modality] += len(pictures)
-            lost += [entry.id] * (not pictures)
-            yield from ((entry.modality, resized(picture, size), digest(picture)) for picture in pictures)
-    if lost:
-        log.warning("Left out %d entries of %s whose source has changed or gone: %s", len(lost), path, some(lost, 4))
-
-
-def _sample(crops: Iterator[Crop]) -> dict[str, list[Crop]]:
+def _sample(crops: Iterable[Crop]) -> dict[str, list[Crop]]:
     """A bounded, shuffled sample of each modality, in which every crop has the same chance."""
     rng, seen, kept = random.Random(0), dict.fromkeys(MODALITIES, 0), defaultdict[str, list[Crop]](list)
-    for crop in tqdm(crops, "Reading", leave=False, disable=None, unit=" crops"):
-        sample, seen[crop[0]] = kept[crop[0]], seen[crop[0]] + 1
-        if len(sample) < _MOST_IMAGES:
+    for crop in crops:
+        sample, seen[crop.modality] = kept[crop.modality], seen[crop.modality] + 1
+        if len(sample) < MOST_IMAGES:
             sample.append(crop)
-        elif (place := rng.randrange(seen[crop[0]])) < _MOST_IMAGES:
+        elif (place := rng.randrange(seen[crop.modality])) < MOST_IMAGES:
             sample[place] = crop
     for sample in kept.values():
         rng.shuffle(sample)
@@ -124,20 +82,17 @@ def _statistics(
     return {f"{modality}.{name}": buffer.cpu() for name, buffer in running.items()}
 
 
-def adapted(model: SavedModel, sources: Sequence[Path], stated: str | None, device: torch.device) -> SavedModel:
-    """`sources` are images, folders of them, or indexes. A modality with too few images keeps its statistics."""
-    if missing := [source for source in sources if not source.exists()]:
-        raise UserError(f"there is no folder, image or index at {some(missing)}")
-    readers = (partial(_from_index, s) if is_index(s) else partial(_from_folder, s.resolve(), stated) for s in sources)
-    samples = _sample(crop for read in readers for crop in read(model.config.size))
+def adapted(model: SavedModel, crops: Iterable[Crop], device: torch.device) -> SavedModel:
+    """A modality with too few `crops` keeps its statistics."""
+    samples = _sample(crops)
     enough = [modality for modality in MODALITIES if len(samples[modality]) >= _LEAST_IMAGES]
     counts = " and ".join(f"{len(samples[modality])} {modality}" for modality in MODALITIES)
     if not enough:
         raise UserError(f"adapting needs at least {_LEAST_IMAGES} images of a modality, and there are {counts}")
     log.info("Of %s images, adapting to the %s.", counts, " and the ".join(enough))
 
-    tensors, digests = dict(model.tensors), [crop[2] for modality in enough for crop in samples[modality]]
+    tensors, digests = dict(model.tensors), [crop.digest for modality in enough for crop in samples[modality]]
     for modality in enough:
-        tensors |= _statistics(model.network, modality, [crop[1] for crop in samples[modality]], device)
+        tensors |= _statistics(model.network, modality, [crop.pixels for crop in samples[modality]], device)
     known = packed(np.union1d(unpacked(model.adapted_to), np.array(digests, np.uint64)))
     return replace(model, tensors=tensors, adapted_to=known, calibration={})  # the old one is of other embeddings

@@ -13,7 +13,6 @@ import numpy as np
 from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.results import Metrics
 from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.entries import spread
 from mid_fast.serving.evaluation import EvaluationSet, Scored, score_encoder
 from mid_fast.serving.exported import INPUT, Export
 from mid_fast.serving.onnx_export import Models
@@ -42,7 +41,7 @@ def training_pixels(held_out: EvaluationSet, size: tuple[int, int]) -> dict[str,
             raise UserError(
                 f"--int8 calibrates on training images, and {held_out.dataset.source} has no {modality} ones"
             )
-        chosen = [paths[index] for index in np.random.default_rng(0).permutation(spread(len(paths), _IMAGES))]
+        chosen = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:_IMAGES]]
         pixels[modality] = np.stack(list(held_out.from_files(size)(chosen)))
     return pixels
 

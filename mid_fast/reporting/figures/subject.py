@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from mid_fast.data.layouts import Sample
+from mid_fast.gallery.entries import spread
 from mid_fast.model.saved import SavedModel
 from mid_fast.scoring.protocols import Protocol
-from mid_fast.serving.entries import spread
 from mid_fast.serving.evaluation import PixelSource, Scored
 from mid_fast.settings.modality import MODALITIES
 

@@ -1,7 +1,6 @@
 """From images, folders of tracks and footage to entries and their embeddings."""
 
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,14 +12,15 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from mid_fast.data.appearance import check_stated, colourfulness, modality_of
+from mid_fast.data.appearance import Seen, check_stated, colourfulness, modality_of
 from mid_fast.data.boxes import read_boxes, tracks_within
+from mid_fast.data.crops import read_crops
 from mid_fast.data.footage import frames, in_natural_order
-from mid_fast.data.images import DECODING_VERSION, ImageLike, decode_each, digest, resized
+from mid_fast.data.images import DECODING_VERSION, ImageLike, resized
 from mid_fast.data.listing import images_below, is_sheet
+from mid_fast.gallery.entries import Entry, Time, content_key, spread, stamp_of
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.entries import Entry, Time, content_key, spread, stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +54,13 @@ class _Pool:
 class Pools:
     """Embeds crops as they come, a batch of each modality at a time, and keeps only a sum for each key."""
 
-    def __init__(self, encoder: Encoder, stated: str | None) -> None:
-        self._encoder, self._stated = encoder, stated
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
         self._waiting: dict[str, list[tuple[_Pool, np.ndarray]]] = defaultdict(list)
         self._pools: dict[Hashable, dict[str, _Pool]] = defaultdict(dict)
 
-    def add(self, key: Hashable, member: object, pixels: np.ndarray, colour: float) -> None:
+    def add(self, key: Hashable, member: object, pixels: np.ndarray, modality: str) -> None:
         """Takes one crop for `key`. `member` is whatever is to be remembered of it."""
-        modality = self._stated or modality_of(colour)
         pool = self._pools[key].setdefault(modality, _Pool())
         pool.members.append(member)
         self._waiting[modality].append((pool, pixels))
@@ -87,28 +86,25 @@ class Pools:
 
 
 def _pooled(
-    encoder: Encoder, groups: Mapping[str, Sequence[ImageLike]], stated: str | None, source: str
+    encoder: Encoder,
+    groups: Mapping[str, Sequence[ImageLike]],
+    stated: str | None,
+    source: str,
+    neighbours: Iterable[Seen] = (),
 ) -> tuple[Results, list[UserError]]:
     """Each group's `Pools` result, whose members are images and their digests; and why any image was left out."""
-    keyed = [(key, image) for key, images in groups.items() for image in images]
-    pictures = decode_each(
-        (image for _, image in keyed), lambda p: (resized(p, encoder.size), colourfulness(p), digest(p))
-    )
-    pools, problems = Pools(encoder, stated), []
-    seen: list[tuple[str, str, float]] = []
-    for (key, image), decoded in zip(
-        keyed, tqdm(pictures, "Embedding", len(keyed), leave=False, disable=None, delay=1), strict=True
-    ):
-        if isinstance(decoded, UserError):
-            problems.append(decoded)
-            continue
-        pixels, colour, content = decoded
-        pools.add(key, (image, content), pixels, colour)
-        name = os.fspath(image) if isinstance(image, str | os.PathLike) else ""
-        seen.append((name or f"index {len(seen)}", os.path.dirname(os.path.abspath(name)) if name else "", colour))  # noqa: PTH100, PTH120
-    if stated:
-        check_stated(stated, source, seen)
-    return pools.results(), problems
+    keys, images = [key for key, group in groups.items() for _ in group], list(chain(*groups.values()))
+    pools, problems = Pools(encoder), []
+    for index, crop in read_crops(images, encoder.size, stated, source, neighbours):
+        if isinstance(crop, UserError):
+            problems.append(crop)
+        else:
+            pools.add(keys[index], (index, crop.digest), crop.pixels, crop.modality)
+    pooled, results = pools.results(), Results()
+    for key in (key for key in groups if key in pooled):  # in the order given, although the doubtful came last
+        modality, vector, members = pooled[key]
+        results[key] = modality, vector, [(images[index], digest) for index, digest in sorted(members)]
+    return results, problems
 
 
 def _pooled_queries(encoder: Encoder, groups: Mapping[str, Sequence[ImageLike]], stated: str | None) -> Results:
@@ -219,7 +215,7 @@ def embed_footage(encoder: Encoder, source: Path, boxes_file: Path, labels: Labe
             wanted[number].append((track, corners))
     times: dict[int, float | None] = dict.fromkeys(int(rows[end, 0]) for rows in tracks.values() for end in (0, -1))
 
-    pools, seen, number = Pools(encoder, labels.modality), [], 0
+    pools, seen, number = Pools(encoder), [], 0
     for number, frame in enumerate(
         tqdm(chain([first], stream), "Reading", leave=False, disable=None, unit=" frames"), 1
     ):
@@ -230,10 +226,15 @@ def embed_footage(encoder: Encoder, source: Path, boxes_file: Path, labels: Labe
             if picture.shape[:2] != size:
                 raise UserError(f"frame {number} of {source} is not of the first one's size, {size[1]}×{size[0]}")
             colour = colourfulness(picture)  # the whole frame says more than a person in grey does
-            seen.append((f"frame {number}", str(source if source.is_dir() else source.parent), colour))
+            seen.append(Seen(f"frame {number}", str(source if source.is_dir() else source.parent), colour))
             for track, (left, top, right, bottom) in wanted[number]:
                 pixels = resized(picture[top:bottom, left:right], encoder.size)
-                pools.add(track, [number, frame.seconds, left, top, right, bottom], pixels, colour)
+                pools.add(
+                    track,
+                    [number, frame.seconds, left, top, right, bottom],
+                    pixels,
+                    labels.modality or modality_of(colour),
+                )
     if number < last_boxed:
         raise UserError(
             f"{boxes_file} has a box on frame {last_boxed}, past the end of {source}, which has {number} frames. "

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from mid_fast.data.images import DECODING_VERSION
 from mid_fast.data.listing import entries, image_files, images_below, is_sheet, report_passed_over
+from mid_fast.gallery.entries import Entry, stamp_of
+from mid_fast.gallery.index_file import IndexFile, Stored
+from mid_fast.gallery.sources import Embedded, Labels, embed_folders, embed_footage, embed_images
 from mid_fast.runtime.errors import UserError
 from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.entries import Entry, stamp_of
-from mid_fast.serving.index_file import IndexFile, Stored
-from mid_fast.serving.sources import Embedded, Labels, embed_folders, embed_footage, embed_images
 
 
 class Change(NamedTuple):

@@ -21,11 +21,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mid_fast.gallery.entries import Entry, file_content
 from mid_fast.ops.search import HEADER_BYTES, codes_of
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.runtime.files import exclusive, replacing
-from mid_fast.serving.entries import Entry, file_content
 from mid_fast.settings.modality import MODALITIES
 
 FORMAT_VERSION = 3

@@ -16,15 +16,15 @@ import torch.nn.functional as F
 from mid_fast.data.footage import VIDEO_SUFFIXES
 from mid_fast.data.images import ImageLike, several
 from mid_fast.data.listing import IMAGE_SUFFIXES
+from mid_fast.gallery import nearest
+from mid_fast.gallery.entries import Entry, Match, file_content
+from mid_fast.gallery.index_file import IndexFile
+from mid_fast.gallery.scanning import Change, scan_footage, scan_images, scan_tracks
+from mid_fast.gallery.shards import Shards
+from mid_fast.gallery.sources import Embedded, Labels, embed_people, embed_person
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.scoring import calibration
-from mid_fast.serving import nearest
 from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.entries import Entry, Match, file_content
-from mid_fast.serving.index_file import IndexFile
-from mid_fast.serving.scanning import Change, scan_footage, scan_images, scan_tracks
-from mid_fast.serving.shelves import Shelves
-from mid_fast.serving.sources import Embedded, Labels, embed_people, embed_person
 from mid_fast.settings.modality import MODALITIES, modality_index
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Gallery:
     def __init__(self, path: PathLike | None, encoder: Encoder, create: bool = True) -> None:
         self.encoder = encoder
         self._index = IndexFile(None if path is None else Path(path).expanduser(), encoder.digest, encoder.dimensions)
-        self._shelves = {modality: Shelves(self._index, modality) for modality in MODALITIES}
+        self._shards = {modality: Shards(self._index, modality) for modality in MODALITIES}
         if create and self._index.path and not self._index.path.exists():
             self._store(Change([], [], 0))
 
@@ -326,7 +326,7 @@ class Gallery:
         vectors = np.array([query.vector for query in queries], np.float32)
         with self._index.reading():
             for modality in search.modalities if queries else ():
-                if not (gallery := self._shelves[modality].refreshed()):
+                if not (gallery := self._shards[modality].refreshed()):
                     continue
                 own = [self._slot_of(query, modality) for query in queries]
                 found = nearest.search(vectors, gallery, search.top, search.rerank, own)

@@ -1,0 +1,1 @@
+"""The index of images and tracks, its sources, and exact search."""
