@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from mid_fast import Encoder
-from mid_fast.data.images import decode, load_many, load_pixels
+from mid_fast.data.images import decode, load_many, load_pixels, read_picture
 from mid_fast.runtime.errors import UserError
 from tests.helpers import ROOT
 
@@ -169,3 +169,18 @@ def test_a_camera_loop_may_refill_one_buffer(form, run):
 def test_an_empty_crop_is_named_by_its_position():
     with pytest.raises(UserError, match="index 2: it is empty: 0 high and 5 wide"):
         list(load_many([thermal(), thermal(), np.empty((0, 5, 3), np.uint8)], SIZE))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", ">u2", "i2", "f4", "f8"])
+def test_a_white_is_zero_tiff_keeps_its_polarity(dtype, tmp_path):
+    grey = np.linspace(0, 255, 32 * 16).round().reshape(32, 16)
+    tifffile.imwrite(tmp_path / "a.tif", (255 - grey).astype(dtype), photometric="miniswhite")
+    np.testing.assert_array_equal(read_picture(tmp_path / "a.tif"), grey)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_tiffs_alpha_does_not_darken_it(mode, tmp_path):
+    opaque = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 16, 3), dtype=np.uint8)).convert(mode)
+    (image := opaque.copy()).putalpha(100)
+    image.save(tmp_path / "a.tif")
+    np.testing.assert_array_equal(load_pixels(tmp_path / "a.tif", (32, 16)), opaque.convert("RGB"))

@@ -3,17 +3,18 @@
 import hashlib
 import io
 import os
+import struct
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from mid_fast.data.stretching import stretched
 from mid_fast.runtime.errors import UserError
@@ -21,18 +22,24 @@ from mid_fast.runtime.errors import UserError
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 T = TypeVar("T")
 
-DECODING_VERSION = 2  # raise it when this module gives other pixels for the same file
+DECODING_VERSION = 3  # raise it when this module gives other pixels for the same file
 MOST_PIXELS = 40_000_000  # far beyond any crop, and below the size at which Pillow starts to warn
 BLANK = 0  # the digest of any image of one colour, which shows no one
+_WHITE_IS_ZERO = 0  # of a TIFF's photometric interpretations
 _CHUNK = 16  # images for each task of the pool
 
 
-def decode(image: ImageLike) -> np.ndarray:
-    """Upright and at its own size: (H, W) or (H, W, 3) uint8. Raises ValueError or OSError with the reason."""
+def decode(image: ImageLike, stretch: bool = True) -> np.ndarray:
+    """Upright and at its own size: (H, W) or (H, W, 3) uint8. Raises ValueError or OSError with the reason.
+
+    Without `stretch`, a grey image of more than 8 bits keeps its own values.
+    """
     if isinstance(image, str | os.PathLike):
         with open(image, "rb") as file:  # noqa: PTH123 (a Path for each image would show in a large set's start)
-            return _from_file(file.read())
-    return _from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
+            values = _from_file(file.read())
+    else:
+        values = _from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
+    return _levels(values, stretch)
 
 
 def resized(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -50,9 +57,9 @@ def digest(picture: np.ndarray) -> int:
     return int.from_bytes(hashlib.sha256(repr(rgb.shape).encode() + rgb.data).digest()[:8])
 
 
-def read_picture(image: ImageLike) -> np.ndarray:
+def read_picture(image: ImageLike, stretch: bool = True) -> np.ndarray:
     """`decode`, with an error that names the image."""
-    picture = _attempt(lambda picture: picture, 0, _snapshot(image))
+    picture = _attempt(lambda picture: picture, 0, _snapshot(image), stretch)
     if isinstance(picture, UserError):
         raise picture
     return picture
@@ -111,9 +118,9 @@ def all_or_error(results: Iterable[T | UserError]) -> Iterator[T]:
         raise UserError(f"{len(problems)} of the images cannot be read:{''.join(problems)}")
 
 
-def _attempt(finish: Callable[[np.ndarray], T], index: int, image: ImageLike) -> T | UserError:
+def _attempt(finish: Callable[[np.ndarray], T], index: int, image: ImageLike, stretch: bool = True) -> T | UserError:
     try:
-        return finish(decode(image))
+        return finish(decode(image, stretch))
     except (OSError, ValueError, SyntaxError) as error:
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"the image at index {index}"
         return UserError(f"{name}: {getattr(error, 'strerror', None) or error}")
@@ -140,7 +147,20 @@ def _check_size(height: int, width: int) -> None:
         raise ValueError(f"{width}×{height} pixels is too large (at most {MOST_PIXELS:,})")
 
 
-def _check_header(content: bytes) -> None:
+def _tiff_tags(content: bytes) -> Mapping[int, Any]:
+    """Empty for any other format. Pillow can read the tags even of a TIFF whose pixels it does not know."""
+    if content[:4] not in TiffImagePlugin.PREFIXES:
+        return {}
+    try:
+        tags = TiffImagePlugin.ImageFileDirectory_v2(content[: 16 if content[2] == 43 else 8])  # 43 is BigTIFF
+        (file := io.BytesIO(content)).seek(tags.next)
+        tags.load(file)
+    except (struct.error, OverflowError):  # decoding will refuse it
+        return {}
+    return tags
+
+
+def _check_header(content: bytes, tags: Mapping[int, Any]) -> None:
     """Refuses what OpenCV would fill the memory with, or scramble. It has no way to read a header alone."""
     try:
         header = Image.open(io.BytesIO(content))
@@ -149,7 +169,6 @@ def _check_header(content: bytes) -> None:
     except (OSError, ValueError, SyntaxError):  # Pillow does not know every kind of deep file
         return
     _check_size(header.height, header.width)
-    tags = getattr(header, "tag_v2", {})
     bits = tags.get(ExifTags.Base.BitsPerSample, (8,))
     if tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(bits) > 1 and bits[0] > 8:
         raise ValueError("its deep channels are stored as separate planes; save one channel, or interleave them")
@@ -158,7 +177,7 @@ def _check_header(content: bytes) -> None:
 def _from_file(content: bytes) -> np.ndarray:
     if not content:
         raise ValueError("the file is empty")
-    _check_header(content)
+    _check_header(content, tags := _tiff_tags(content))
     try:
         flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR
         frames = cv2.imdecodemulti(np.frombuffer(content, np.uint8), flags, range=(0, 2))[1]
@@ -168,7 +187,12 @@ def _from_file(content: bytes) -> np.ndarray:
         raise ValueError("it is damaged, or not a JPEG, PNG, BMP, TIFF or WebP image that OpenCV reads")
     if len(frames) > 1 and frames[1].shape[:2] == frames[0].shape[:2]:  # a smaller one is a thumbnail
         raise ValueError("it has several frames; save each as a file of its own")
-    return _levels(frames[0] if frames[0].ndim == 2 else frames[0][..., 2::-1])
+    values = frames[0] if frames[0].ndim == 2 else frames[0][..., 2::-1]
+    if values.dtype == np.uint8 and tags.get(ExifTags.Base.ExtraSamples):  # OpenCV would multiply by the alpha
+        return _from_pillow(Image.open(io.BytesIO(content)))
+    if values.dtype != np.uint8 and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        return -values if values.dtype.kind == "f" else np.invert(values)  # OpenCV heeds the tag only up to 8 bits
+    return values
 
 
 def _from_pillow(image: Image.Image) -> np.ndarray:
@@ -179,29 +203,29 @@ def _from_pillow(image: Image.Image) -> np.ndarray:
     plain.getexif()[ExifTags.Base.Orientation] = orientation
     image = ImageOps.exif_transpose(plain)
     grey = image.mode in ("L", "F") or image.mode.startswith("I")
-    return _levels(np.asarray(image if grey else image.convert("RGB")))
+    return np.asarray(image if grey else image.convert("RGB"))
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.ndim == 2 and array.dtype.kind in "uif":
-        return _levels(array)
+        return array
     if array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] in (3, 4):
-        return _levels(array[..., :3])
+        return array[..., :3]
     raise ValueError(
         f"expected H×W or H×W×1 of any numeric dtype, or H×W×3 or H×W×4 of uint8; got {array.shape} of {array.dtype}"
     )
 
 
-def _levels(values: np.ndarray) -> np.ndarray:
+def _levels(values: np.ndarray, stretch: bool) -> np.ndarray:
     """Grey or RGB values of any depth, as uint8."""
     _check_size(*values.shape[:2])
     if values.dtype == np.uint8:
         return values
     if values.ndim == 3:
         if all(np.array_equal(values[..., 0], values[..., channel], equal_nan=True) for channel in (1, 2)):
-            return stretched(values[..., 0])
-        if values.dtype == np.uint16 and np.ptp(np.percentile(values, [1, 99])) > 1 << 14:  # an ordinary photograph
+            values = values[..., 0]
+        elif values.dtype == np.uint16 and np.ptp(np.percentile(values, [1, 99])) > 1 << 14:  # an ordinary photograph
             return (values >> 8).astype(np.uint8)
-    return stretched(values)
+    return stretched(values) if stretch or values.ndim == 3 else values
