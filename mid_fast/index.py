@@ -8,11 +8,14 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
+from mid_fast.data.box_files import BOX_FORMATS
 from mid_fast.runtime import cli
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger("mid_fast")
+
+_WITH_ADD = "boxes", "box_format", "classes", "preview", "tracks", "camera", "start", "modality", "prune", "restore"
 
 
 def _arguments(argv: Sequence[str] | None) -> Namespace:
@@ -29,18 +32,23 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
         default=[],
         help="images, folders, indexes or a video",
     )
-    add("--boxes", type=Path, metavar="FILE", help="the MOT file of a video, or of a folder of frames")
+    add("--boxes", type=Path, metavar="FILE|FOLDER", help="a tracker's output for a video, or for a folder of frames")
+    add("--box-format", choices=BOX_FORMATS, help="where the boxes themselves do not show it")
+    add("--classes", type=int, metavar="N", nargs="+", help="the classes to keep; by default, the people's")
+    add("--preview", type=Path, metavar="FILE.png", help="also draw one frame with its boxes, to check them")
     add("--tracks", action="store_true", help="each subfolder of a source is one track")
     add("--camera", metavar="NAME", help="a name to show with the matches")
     add("--start", metavar="TIME", help="when the footage began, as 2027-01-02T21:30:00")
-    add("--modality", choices=("auto", *MODALITIES), default="auto", help="by default, told from the pixels")
+    add("--modality", choices=("auto", *MODALITIES), help="by default, as before, or else told from the pixels")
+    add("--prune", action="store_true", help="erase what has gone, even half of a source or all of an empty folder")
+    add("--restore", action="store_true", help="also add entries that were forgotten")
     add(
         "--forget",
         metavar="ID",
         nargs="+",
         action="extend",
         default=[],
-        help="entries, or the files or folders they came from",
+        help="whole ids, or the files or folders they came from",
     )
     add("--list", action="store_true", help="print the entries")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
@@ -50,8 +58,8 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
         parser.error("give --add, --forget or --list")
     if args.add and not args.model:
         parser.error("--add needs --model")
-    if not args.add and (args.boxes or args.tracks or args.camera or args.start or args.modality != "auto"):
-        parser.error("--boxes, --tracks, --camera, --start and --modality go with --add")
+    if not args.add and (given := [name for name in _WITH_ADD if getattr(args, name) not in (None, False, "auto")]):
+        parser.error(f"--{given[0].replace('_', '-')} goes with --add")
     try:
         args.start = args.start and datetime.fromisoformat(args.start)
     except ValueError:
@@ -59,15 +67,18 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
     return args
 
 
-def _add(args: Namespace) -> int:
-    from mid_fast.gallery.gallery import Gallery
+def _add(args: Namespace) -> tuple[int, int]:
+    from mid_fast.gallery.gallery import Adding, Gallery
+    from mid_fast.gallery.scanning import Labels
+    from mid_fast.gallery.tracks import Boxes
     from mid_fast.runtime import hardware
     from mid_fast.serving.encoder import Encoder
 
     hardware.keep_freed_memory()
-    labels = {name: getattr(args, name) for name in ("tracks", "boxes", "camera", "start", "modality")}
+    labels = Labels.checked(args.modality, args.camera, args.start)
+    boxes = Boxes.checked(args.boxes, args.box_format, args.classes, args.preview)
     with Gallery(args.index, Encoder.load(args.model, args.device), create=False) as gallery:
-        return gallery.add(*args.add, **labels)
+        return gallery.update(args.add, Adding(labels, args.tracks, boxes, args.prune, args.restore))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -78,12 +89,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from tabulate import tabulate
 
+    from mid_fast.gallery.forgetting import forget
     from mid_fast.gallery.index_file import IndexFile
     from mid_fast.reporting.answers import entry_json, printable, when
 
-    embedded = _add(args) if args.add else 0
+    embedded, forgotten = _add(args) if args.add else (0, 0)
     with closing(IndexFile(args.index)) as index:
-        forgotten = index.forget(args.forget) if args.forget else 0
+        forgotten += forget(index, args.forget) if args.forget else 0
         with index.reading():
             counts = {modality: index.counts(modality)[0] for modality in MODALITIES}
             entries = list(index.everything().values()) if args.list else []

@@ -53,12 +53,14 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
 
 
 def _open_gallery(args: Namespace, encoder: "Encoder") -> "Gallery":
-    """Nothing is written to it yet. One index by itself is searched where it lies."""
+    """Nothing is written to it yet. Indexes are searched where they lie, unless they are to be saved as one."""
     from mid_fast.gallery.gallery import Gallery, is_index
 
-    if len(args.gallery) == 1 and is_index(args.gallery[0]) and not args.save_index:
-        return Gallery(args.gallery.pop(), encoder)
-    return Gallery(args.save_index, encoder, create=False)
+    indexes = [] if args.save_index else [path for path in args.gallery if is_index(path)]
+    args.gallery = [path for path in args.gallery if path not in indexes]
+    if len(indexes) == 1 and not args.gallery:
+        return Gallery(indexes[0], encoder)
+    return Gallery(args.save_index, encoder, create=False, beside=indexes)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -76,10 +78,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     with _open_gallery(args, Encoder.load(args.model, args.device)) as gallery:
         # The queries come first, so that a mistyped one fails before a large gallery is embedded.
         queries = gallery.queries(args.query, args.query_modality)
-        embedded = gallery.add(*args.gallery, modality=args.gallery_modality)
+        stated = None if args.gallery_modality == "auto" else args.gallery_modality
+        embedded = gallery.add(*args.gallery, modality=stated, prune=not args.save_index)
         log.info("The gallery has %d entries, of which %d were embedded now.", len(gallery), embedded)
         queries += map(gallery.query_track, args.query_track)
-        searched = MODALITIES if args.gallery_modality == "auto" else (args.gallery_modality,)
+        searched = (stated,) if stated else MODALITIES
         if not any(map(gallery.count, searched)):
             held = [modality for modality in MODALITIES if gallery.count(modality)]
             raise UserError(

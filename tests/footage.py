@@ -7,6 +7,7 @@ import pytest
 
 HEIGHT, WIDTH, FRAMES = 96, 160, 40
 TITLE = "Gate camera"
+_QUALITY = {"libx264": {"crf": "1", "bf": "2"}}
 TRACKS = {7: range(1, 31), 12: range(11, 41), 3: range(20, 23)}
 
 
@@ -32,16 +33,18 @@ def mot_rows():
     return [(frame, track, *box(track, frame), 1, -1, -1, -1) for track, frames in TRACKS.items() for frame in frames]
 
 
-def write_footage(path, grey=False, rotation=0, milliseconds=lambda frame: 100 * (frame - 1), options=None):
+def write_footage(
+    path, grey=False, rotation=0, milliseconds=lambda frame: 100 * (frame - 1), options=None, codec_name="libx264"
+):
     """Writes the video, and its boxes beside it. `grey` may be the frames that are."""
     av = pytest.importorskip("av")
     with av.open(str(path), "w", options=options) as container:
         container.metadata["title"] = TITLE
-        stream = container.add_stream("libx264", 10, {"crf": "1", "bf": "2", "g": "12"})
+        stream = container.add_stream(codec_name, 10, _QUALITY.get(codec_name, {"qmax": "2"}) | {"g": "12"})
         codec = stream.codec_context
         codec.height, codec.width = (WIDTH, HEIGHT) if rotation % 180 else (HEIGHT, WIDTH)
-        codec.pix_fmt = "yuv444p"
-        codec.time_base = Fraction(1, 10 if path.suffix == ".avi" else 1000)  # AVI has a chunk a tick
+        codec.pix_fmt = "yuv444p" if codec_name == "libx264" else "yuv420p"
+        codec.time_base = Fraction(1, 10 if path.suffix in (".avi", ".h264", ".mpg") else 1000)  # a frame a tick
         if rotation:
             stream.set_display_rotation(rotation)
         for number in range(1, FRAMES + 1):

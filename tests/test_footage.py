@@ -11,7 +11,7 @@ from PIL import Image
 
 from mid_fast import Encoder, Gallery, index, search
 from mid_fast.data.appearance import colourfulness, modality_of
-from mid_fast.data.boxes import read_boxes
+from mid_fast.data.box_files import BoxOptions, read_table
 from mid_fast.runtime.errors import UserError
 from tests.footage import FRAMES, TITLE, TRACKS, look, mot_rows, picture, write_footage
 
@@ -120,7 +120,9 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_mot_files_as_they_are_really_written_give_the_same_boxes(form, tmp_path):
     (tmp_path / "a.txt").write_bytes(FORMS[form](mot_rows()).encode())
-    assert read_boxes(tmp_path / "a.txt").tolist() == [list(row[:6]) for row in sorted(mot_rows(), key=lambda r: r[1])]
+    assert read_table(tmp_path / "a.txt", BoxOptions()).boxes.tolist() == [
+        list(row[:6]) for row in sorted(mot_rows(), key=lambda r: r[1])
+    ]
 
 
 def test_boxes_are_clipped_and_empty_ones_counted(encoder, tmp_path, caplog):
@@ -143,7 +145,7 @@ def test_boxes_are_clipped_and_empty_ones_counted(encoder, tmp_path, caplog):
         ("1,1,1,1,9,nan", "line 1: expected"),
         ("1.5,1,1,1,9,9", "whole numbers"),
         ("1,1,1,1,9,9\n1,1,2,2,9,9", "two boxes on frame 1"),
-        ("frame,id,x1,y1,x2,y2\n1,1,1,1,9,9", "columns must be"),
+        ("frame,id,x1,y1,x2,z\n1,1,1,1,9,9", "columns must be"),
         ("id,frame,a,b,c,d\n1,1,1,1,9,9", "columns must be"),
         ('1,1,"1,200.5",1,9,9', "line 1: expected"),
     ],
@@ -206,7 +208,7 @@ def test_the_commands_add_search_by_track_list_and_forget(run, tmp_path, capsys)
         call(index, site, "--model", run, "--add", tmp_path / "moved.mp4", "--boxes", tmp_path / "False.txt")["visible"]
         == 3
     )
-    listed = call(index, site, "--forget", tmp_path / "True.mp4", "moved.mp4#3", "--list")
+    listed = call(index, site, "--forget", tmp_path / "True.mp4", tmp_path / "moved.mp4#3", "--list")
     assert (listed["forgotten"], [entry["id"].rsplit("/")[-1] for entry in listed["entries"]]) == (
         4,
         ["moved.mp4#7", "moved.mp4#12"],

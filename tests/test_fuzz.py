@@ -4,11 +4,11 @@ import math
 import random
 import re
 
-import numpy as np
 import pytest
 
 from mid_fast import UserError
-from mid_fast.data.boxes import read_boxes, tracks_within
+from mid_fast.data.box_files import BoxOptions
+from mid_fast.data.boxes import read_tracks
 from mid_fast.data.listing import read_ids, read_list
 from mid_fast.data.manifest import read_manifest
 from mid_fast.training.resolving import resolve
@@ -45,8 +45,7 @@ def sound_list(path):
 
 
 def sound_boxes(path):
-    tracks = tracks_within(boxes := read_boxes(path), (480, 640), path)
-    assert np.isfinite(boxes).all()
+    tracks = read_tracks(path, path, (480, 640), BoxOptions())
     return tracks and all(
         (rows[:, 0] >= 1).all()
         and len(set(rows[:, 0])) == len(rows)
@@ -77,6 +76,11 @@ PARSERS = {
     "MOT": (
         sound_boxes,
         b"frame,id,left,top,width,height\n1,7,10,20,30.5,60,1,-1\n2,7,12,20,30,60,1,-1\n2,8,600,2,90,9\n",
+        900,
+    ),
+    "MOT's ground truth": (
+        sound_boxes,
+        b"1,7,90,20,30.5,60,1,1,0.9\n2,7,92,20,30,60,1,1,0.1\n2,8,600,2,90,9,0,3,1\n",
         900,
     ),
     "CSV": (sound_manifest, b'path,identity,modality,split,camera\na.jpg,07,rgb,train,1\n"b,.jpg",Zo,ir,test,2\n', 900),

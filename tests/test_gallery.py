@@ -1,21 +1,19 @@
-"""An index follows its folders, forgets for good, and can be shared."""
+"""An index follows its folders, keeps what it was told, and forgets for good."""
 
+import json
 import os
 import random
 import re
 import shutil
-import signal
-import subprocess
-import sys
+from datetime import datetime
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from mid_fast import Encoder, Gallery, search
+from mid_fast import Encoder, Gallery, index, search
 from mid_fast.runtime.errors import UserError
 from support.trees import write_image
-from tests.helpers import python
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +24,8 @@ def encoder(run):
 @pytest.fixture
 def day(tmp_path):
     for person in "anna", "bodo", "cleo":
-        for index in range(2):
-            write_image(tmp_path / f"day/{person}/{index}.png", person)
+        for number in range(2):
+            write_image(tmp_path / f"day/{person}/{number}.png", person)
     return tmp_path / "day"
 
 
@@ -106,10 +104,10 @@ def test_bad_files_are_named_and_sheets_passed_over(gallery, run, day, tmp_path,
 
 
 def test_a_track_is_the_mean_of_a_few_images_spread_along_it(gallery, encoder, day):
-    for index in range(2, 16):
-        write_image(day / f"anna/{index}.png", "anna")
+    for number in range(2, 16):
+        write_image(day / f"anna/{number}.png", "anna")
     assert (gallery.add(day, tracks=True), len(gallery)) == (3, 3)
-    mean = encoder.encode([day / f"anna/{index}.png" for index in range(1, 16, 2)], "visible").mean(0)
+    mean = encoder.encode([day / f"anna/{number}.png" for number in range(1, 16, 2)], "visible").mean(0)
     np.testing.assert_allclose(gallery.query_track("anna").vector, mean / np.linalg.norm(mean), atol=1e-6)
     assert gallery.search(day / "bodo")[0].score == pytest.approx(1, abs=1e-6)
     assert [match.id[-4:] for match in gallery.search(gallery.query_track("anna"))].count("anna") == 0
@@ -124,7 +122,7 @@ def test_a_mixed_folder_is_told_apart_and_a_wrong_statement_is_never_quiet(encod
         gallery.add(day, modality="visible")
     gallery.add(day / "anna", modality="visible")
     assert "the answers will be wrong" in caplog.text
-    gallery.add(day)
+    gallery.add(day, modality="auto")
     assert [match.modality for match in gallery.search(day / "anna/0.png", top=3)] == 3 * ["visible"] + 2 * ["infrared"]
     with pytest.raises(UserError, match="named as holding infrared images"):
         gallery.add((day / "anna").rename(day / "IR"), modality="visible")
@@ -148,49 +146,22 @@ def test_any_mix_of_adding_and_forgetting_leaves_exactly_the_rest(seed, encoder,
     assert [found[0].id for found in gallery.search_embeddings(np.stack([*held.values()]), "visible", 1)] == list(held)
 
 
-def test_bad_calls_change_nothing(gallery):
+def test_bad_calls_change_nothing(gallery, day):
     for call, message in (
-        (lambda: gallery.forget("anna/0.png", "nobody"), "no entry nobody"),
-        (lambda: gallery.forget("0.png"), "could be any of"),
+        (lambda: gallery.forget(day / "anna/0.png", "nobody"), "no entry nobody"),
+        (lambda: gallery.forget("0.png"), "no entry 0.png.* if you mean .*anna/0.png"),
         (lambda: gallery.forget(""), "no entry"),
         (lambda: gallery.add_embeddings(np.ones((2, 24)), ["a", "a"], "visible"), "different ids"),
         (lambda: gallery.add_embeddings(np.ones((1, 5)), ["a"], "visible"), r"shape \(n, 24\)"),
         (lambda: gallery.add_embeddings(np.full((1, 24), np.nan), ["a"], "visible"), "not finite"),
         (lambda: gallery.add_embeddings(np.ones((1, 24)), ["a"], "auto"), "modality must be"),
         (lambda: gallery.search([]), "no images"),
+        (lambda: gallery.add(day, camera=["gate"]), "camera must be"),
+        (lambda: gallery.add(day, classes=[0]), "go with --boxes"),
     ):
         with pytest.raises(UserError, match=message):
             call()
     assert len(gallery) == 6
-
-
-WRITER = """
-import os, sys, numpy as np
-from mid_fast import Encoder, Gallery
-gallery = Gallery(sys.argv[1], Encoder.load(sys.argv[2], "cpu"))
-if sys.argv[3] == "killed":
-    def dying(entries, vectors, append=gallery._index.append):
-        append(entries, vectors)
-        os.kill(os.getpid(), 9)
-    gallery._index.append = dying
-size = 40_000 if sys.argv[3] == "killed" else 50  # more than SQLite keeps in memory
-for turn in range(20):
-    gallery.add_embeddings(np.random.rand(size, 24), [f"{sys.argv[3]} {turn} {n}" for n in range(size)], "visible")
-"""
-
-
-def test_writers_and_a_reader_share_an_index_and_a_killed_change_is_undone(encoder, run, tmp_path):
-    path, counts = tmp_path / "index", set()
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER, path, run, name]) for name in "ab"]
-    reader = Gallery(path, encoder, create=False)
-    while any(writer.poll() is None for writer in writers):
-        counts.add(len(reader.search_embeddings(np.ones((1, 24)), "infrared", 9999)[0]))
-    assert [writer.returncode for writer in writers] == [0, 0]
-    assert len(reader) == 2000 and not any(count % 50 for count in counts)
-    inode = path.stat().st_ino
-    assert python("-c", WRITER, path, run, "killed").returncode == -signal.SIGKILL
-    assert len(reader.search_embeddings(np.ones((1, 24)), "infrared", 99999)[0]) == 2000
-    assert reader.forget("a 0 0") == 1 and path.stat().st_ino == inode
 
 
 def write_crop(path, colour, seed):
@@ -224,3 +195,116 @@ def test_the_rest_of_the_folder_decides_a_doubtful_crop(others, colour, folder, 
     found = gallery.query_track("doubtful.png")
     assert found.modality == expected
     np.testing.assert_allclose(found.vector, encoder.encode([doubtful], expected)[0], atol=1e-5)
+
+
+def test_forgetting_never_goes_by_an_ending(encoder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in "cam1/0.jpg", "site2/cam1/0.jpg":
+        write_image(tmp_path / path, path)
+    gallery = Gallery(None, encoder)
+    gallery.add("cam1", "site2")
+    assert gallery.forget("cam1/0.jpg") == 1
+    with pytest.raises(UserError, match=r"if you mean .*site2/cam1/0\.jpg"):
+        gallery.forget("cam1/0.jpg")
+    assert names(gallery) == ["site2/cam1/0.jpg"]
+
+
+def test_forgetting_a_linked_folder_erases_the_links_entries(gallery, day, tmp_path, caplog):
+    (day / "link").symlink_to(day / "anna")
+    (tmp_path / "shortcut").symlink_to(day)
+    gallery.add(tmp_path / "shortcut")
+    assert gallery.forget(tmp_path / "shortcut/link/0.png") == gallery.forget(day / "link") == 1
+    assert {name.split("/")[1] for name in names(gallery)} == {"anna", "bodo", "cleo"} and len(gallery) == 6
+    assert re.search(r"same pictures remain .*anna/1\.png", caplog.text)
+
+
+def test_what_was_forgotten_stays_out_until_it_is_asked_for(gallery, encoder, day, tmp_path, caplog):
+    shutil.copy(tmp_path / "index", tmp_path / "backup")
+    gallery.forget(day / "anna/0.png", day / "bodo")
+    (day / "anna/0.png").touch()
+    assert (gallery.add(day), gallery.add(tmp_path / "backup"), len(gallery)) == (0, 0, 3)
+    assert "Left out 3 entries that were forgotten" in caplog.text and b"bodo" not in (tmp_path / "index").read_bytes()
+    (merged := Gallery(None, encoder)).add(tmp_path / "index", day)
+    (beside := Gallery(None, encoder, beside=[tmp_path / "index"])).add(day)
+    assert names(merged) == names(beside) == names(gallery)
+
+    assert (gallery.add(day / "bodo"), gallery.add(day), len(gallery)) == (2, 0, 5)
+    assert (gallery.add(day, restore=True), gallery.add(day), len(gallery)) == (1, 0, 6)
+    gallery.forget(day / "cleo/0.png")
+    write_image(day / "cleo/0.png", "someone else")  # a camera that uses its file names again
+    assert gallery.add(day) == 1
+    assert gallery.forget(day) == gallery.add(day) == 6
+
+
+@pytest.mark.parametrize(
+    ("removed", "message"),
+    [("anna/*", "now empty.*anna"), ("*/0.png", "lost 3 of its 6"), ("*/*", "no readable images")],
+)
+def test_a_loss_that_looks_like_a_missing_drive_needs_prune(removed, message, gallery, run, day, tmp_path, capsys):
+    count = len([path.unlink() for path in day.glob(removed)])
+    with pytest.raises(UserError, match=f"{message}.*--prune"):
+        gallery.add(day)
+    assert len(gallery) == 6
+    index.main([*map(str, [tmp_path / "index", "--model", run, "--add", day, "--prune", "--json"])])
+    assert json.loads(capsys.readouterr().out)["forgotten"] == count == 6 - len(gallery)
+
+
+def test_a_small_loss_is_counted_and_a_move_is_no_loss(gallery, day, caplog):
+    (day / "new").mkdir()
+    for path in *day.glob("anna/*"), *day.glob("bodo/*"):
+        path.rename(day / f"new/{path.parent.name}{path.name}")
+    (day / "cleo/0.png").unlink()
+    assert (gallery.add(day), len(gallery)) == (4, 5) and "Erased 1 entries" in caplog.text
+
+
+def test_adding_again_keeps_what_was_said_and_extends_it_to_new_neighbours(encoder, tmp_path):
+    site, gallery, start = tmp_path / "site", Gallery(None, encoder), datetime(2027, 1, 2)
+    write_crop(site / "mono/monday/0.png", 0, 0)
+    write_crop(site / "gate/7/0.png", 9, 1)
+    gallery.add(site / "mono", modality="visible", camera=3, start=start)
+    gallery.add(site / "gate", tracks=True, camera="gate")
+    for seed, path in enumerate(
+        ["mono/monday/0.png", "mono/tuesday/0.png", "gate/7/1.png", "gate/8/0.png", "yard/0.png"]
+    ):
+        write_crop(site / path, 9 * ("gate" in path), 10 + seed)
+    assert (gallery.add(site), gallery.add(site), gallery.add(site / "gate")) == (5, 0, 0)
+    assert {e.id.removeprefix(f"{site}/"): (e.kind, e.modality, e.camera, e.start) for e in gallery.entries()} == {
+        "mono/monday/0.png": ("image", "visible", "3", start),
+        "mono/tuesday/0.png": ("image", "visible", "3", None),
+        "gate/7": ("folder", "visible", "gate", None),
+        "gate/8": ("folder", "visible", "gate", None),
+        "yard/0.png": ("image", "infrared", None, None),
+    }
+
+
+def test_a_doubtful_crop_that_comes_later_is_judged_by_the_entries_beside_it(gallery, day):
+    write_crop(day / "anna/grey.png", 1, 0)
+    assert gallery.add(day) == 1 and gallery.query_track("grey.png").modality == "visible"
+
+
+def test_an_add_of_several_sources_is_stored_whole_or_not_at_all(gallery, encoder, day, tmp_path):
+    (tmp_path / "empty").mkdir()
+    with Gallery(tmp_path / "new", encoder) as new:
+        with pytest.raises(UserError, match="no readable images"):
+            new.add(tmp_path / "index", day, tmp_path / "empty")
+        assert len(new) == 0
+        assert (new.add(tmp_path / "index", day, camera="yard"), len(new)) == (0, 6)
+        assert {entry.camera for entry in new.entries()} == {"yard"}
+
+
+def test_links_in_a_circle_and_a_very_deep_folder_are_read(gallery, day):
+    (day / "anna/there").symlink_to(day / "bodo")
+    (day / "bodo/back").symlink_to(day / "anna")
+    (day / "itself").symlink_to(day / "itself")
+    levels = [day / "/".join("d" * count) for count in range(1, 1100)]
+    try:
+        for level in levels:
+            level.mkdir()
+        shutil.copy(day / "cleo/0.png", levels[-1])
+        assert gallery.add(day) == 2 + 2 + 1
+        with pytest.raises(UserError, match="there is no gallery folder"):
+            gallery.add(day / "itself")
+    finally:  # pytest's own cleaning is recursive
+        (levels[-1] / "0.png").unlink(missing_ok=True)
+        for level in reversed(levels):
+            level.rmdir()

@@ -97,21 +97,14 @@ def test_it_reads_few_vectors_keeps_only_what_fits_and_follows_changes(room, tmp
         assert_exact(gallery, rows[-2:], 10)
 
 
-def test_a_forgotten_entry_leaves_no_code_and_version_2_gains_its_codes(tmp_path):
+def test_a_forgotten_entry_leaves_no_code_and_a_missing_code_is_noticed(tmp_path):
     path, rows = tmp_path / "index", unit(np.random.default_rng(0).normal(size=(2100, 80)))
     with open_gallery(path, 80) as gallery:
         gallery.add_embeddings(rows, range(2100), "visible")
-    with closing(sqlite3.connect(path)) as database:
-        (code,) = database.execute("SELECT data FROM codes WHERE slot = 6").fetchone()
-        database.executescript("PRAGMA secure_delete = ON; DROP TABLE codes; PRAGMA user_version = 2")
-    with open_gallery(path, 80) as gallery:
-        assert_exact(gallery, rows[:2], 5)
-        assert code not in path.read_bytes()
-        gallery.forget("9")
-        assert code in path.read_bytes()
-        assert_exact(gallery, rows[:2], 5)
+        (code,) = codes_of(gallery.query_track("5").vector[None])
+        assert code.tobytes() in path.read_bytes()
         gallery.forget("5")
-        assert code[8:] not in path.read_bytes()
+        assert code.tobytes()[8:] not in path.read_bytes()
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("DELETE FROM codes WHERE slot = 77")
     with pytest.raises(UserError, match="damaged"):

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from mid_fast.data.listing import entries, images_below, located, read_ids, read_list, report_passed_over
+from mid_fast.data.listing import entries, images_below, is_folder, located, read_ids, read_list, report_passed_over
 from mid_fast.data.manifest import Row, read_manifest
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.settings.modality import INFRARED, MODALITY_NAMES, VISIBLE
@@ -174,7 +174,7 @@ class Folders(OwnDataset):
         samples, others = [], []
         split = self._folder_of(split) or split
         for person in entries(self.root / split):
-            if not person.is_dir():
+            if not is_folder(person):
                 others.append(f"{split}/{person.name}")
             identity = unicodedata.normalize("NFC", person.name)  # macOS spells accents its own way
             for entry in entries(person.path):
@@ -239,7 +239,7 @@ def _find(root: Path) -> tuple[Path, type[Dataset]]:
             raise UserError(f"data: {root} holds several datasets; name one of {some(found)}")
         if found:
             return found.popitem()
-        folders = [Path(entry) for folder in folders for entry in entries(folder) if entry.is_dir()]
+        folders = [Path(entry) for folder in folders for entry in entries(folder) if is_folder(entry)]
     raise UserError(
         f"data: {root} has no known layout. Expected {{train,test}}/<identity>/{{visible,infrared}}/, "
         "exp/test_id.txt (SYSU-MM01), idx/test_visible_1.txt (RegDB) or idx/test_id.txt (LLCM). "

@@ -4,6 +4,7 @@ import logging
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from mid_fast.runtime.errors import UserError, some
@@ -12,7 +13,6 @@ from mid_fast.runtime.files import read_text
 log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp")
-SHEET_MAKER = "mid_fast contact sheet"
 _NUMBER = re.compile(r"\d{1,18}")
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
@@ -32,29 +32,34 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
 def images_below(root: Path, folder: str, others: list[str]) -> list[str]:
     """The images in `folder` and its subfolders, as paths relative to `root`. Other files are added to `others`."""
     paths: list[str] = []
-    for entry in entries(f"{root}/{folder}"):
-        path = posixpath.join(folder, entry.name)
-        if not entry.is_dir():
-            (paths if entry.name.lower().endswith(IMAGE_SUFFIXES) else others).append(path)
-        elif not (entry.is_symlink() and (root / folder).resolve().is_relative_to(Path(entry).resolve())):  # a loop
-            paths += images_below(root, path, others)
+    # Each open folder, with what is left of it and the real folders from which links were followed to reach it.
+    stack: list[tuple[str, Iterator[os.DirEntry[str]], list[Path]]] = [(folder, iter(entries(f"{root}/{folder}")), [])]
+    while stack:
+        parent, rest, links = stack[-1]
+        for entry in rest:
+            path, followed = posixpath.join(parent, entry.name), links
+            if not is_folder(entry):
+                (paths if entry.name.lower().endswith(IMAGE_SUFFIXES) else others).append(path)
+                continue
+            if entry.is_symlink():
+                followed, target = [*links, (root / parent).resolve()], Path(entry).resolve()
+                if any(place.is_relative_to(target) for place in followed):  # a loop
+                    continue
+            stack.append((path, iter(entries(entry.path)), followed))
+            break
+        else:
+            stack.pop()
     return paths
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """False for a link that leads nowhere, or back to itself."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112 (never raises)
 
 
 def image_files(source: Path, others: list[str]) -> list[str]:
     """The whole paths of a folder's images, or the one file that `source` is. Other files are added to `others`."""
     return [f"{source}/{name}" for name in images_below(source, "", others)] if source.is_dir() else [str(source)]
-
-
-def is_sheet(path: str | Path) -> bool:
-    """Whether that is a contact sheet from a search, which may have been saved among the images."""
-    if not os.fspath(path).lower().endswith(".png"):
-        return False
-    try:
-        with open(path, "rb") as file:  # noqa: PTH123
-            return b"Software\0" + SHEET_MAKER.encode() in file.read(256)  # the text comes straight after the header
-    except OSError:
-        return False
 
 
 def report_passed_over(root: Path, others: list[str]) -> None:
@@ -65,7 +70,7 @@ def report_passed_over(root: Path, others: list[str]) -> None:
 
 def located(path: Path) -> Path:
     """Absolute, with links followed. A link to a file stays, since a list's paths are relative to where it lies."""
-    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+    return path.parent.resolve() / path.name if path.is_file() else Path(os.path.realpath(path))
 
 
 def clean_path(path: str) -> str:

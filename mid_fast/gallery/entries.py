@@ -2,17 +2,18 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from pathlib import Path
-from typing import Literal
+from pathlib import Path, PurePath
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mid_fast.data.footage import pictures_at
+from mid_fast.data.footage import cropped
 from mid_fast.data.images import digest, read_picture
 from mid_fast.data.listing import images_below
+from mid_fast.data.seeking import Place, pictures_at
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import file_stamp
 
@@ -37,18 +38,28 @@ class Entry:
     decoding: int = field(default=1, repr=False)  # the decoder's version
     stated: bool = field(default=True, repr=False)  # whether the user gave the modality
     added: float = field(default=0, repr=False)  # seconds since 1970
+    scope: int = field(default=0, repr=False)  # the `depth` of the source for which its camera or modality was given
+    began: datetime | None = field(default=None, repr=False)  # the `start` that its footage was given
+    fingerprints: list[int] = field(default_factory=list, repr=False)  # of `frames` in a video, to find them again
 
     @property
     def is_track(self) -> bool:
         """Whether it stands for several frames of one person."""
         return self.kind in ("folder", "footage")
 
+    def labelled(self, camera: str | None, start: datetime | None) -> "Entry":
+        """With that camera and start, where they are given. Footage must still have its times in seconds."""
+        times: dict[str, Any] = {"start": start, "end": start} if start else {}
+        if start and self.kind == "footage":  # a folder of frames has no times, and so its tracks get no end
+            times = {"began": start, "start": later(start, self.start) or start, "end": later(start, self.end)}
+        return replace(self, camera=camera or self.camera, **times) if camera or start else self
+
     @cached_property
     def file_state(self) -> Literal["changed", "gone"] | None:
         """What has become of `path` since it was embedded, if anything. The score is of what was there then."""
         if self.path is None:
             return None
-        if not Path(self.path).exists():
+        if not os.path.exists(self.path):  # noqa: PTH110 (never raises)
             return "gone"
         now = stamp_of(self.path)
         if self.kind != "image" or len(self.stamp) < len(now):  # an index of version 1 knows no content
@@ -64,14 +75,13 @@ class Entry:
             return []
         if self.kind == "image":
             return [read_picture(self.path)]
-        frames = [self.frames[index] for index in spread(len(self.frames), most or len(self.frames))]
+        chosen = spread(len(self.frames), most or len(self.frames))
+        frames = [self.frames[index] for index in chosen]
         if self.kind == "folder":
             return [read_picture(f"{self.path}/{name}") for name in frames]
-        whole = pictures_at(Path(self.path), [(number, seconds) for number, seconds, *_ in frames])
-        return [
-            picture[top:bottom, left:right].copy()
-            for picture, (*_, left, top, right, bottom) in zip(whole, frames, strict=False)
-        ]
+        places = [Place(*self.frames[index][:2], *self.fingerprints[index : index + 1]) for index in chosen]
+        whole = pictures_at(Path(self.path), places)
+        return [cropped(picture, box) for picture, (_, _, *box) in zip(whole, frames, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -83,10 +93,32 @@ class Match(Entry):
     above_threshold: bool | None = None  # None where there is no threshold
 
 
+class Embedded(NamedTuple):
+    """An entry with its embedding."""
+
+    entry: Entry
+    vector: np.ndarray
+
+
+def later(start: datetime, seconds: Time) -> datetime | None:
+    """That many seconds after `start`. Python's own sum is on the wall clock, which daylight saving moves."""
+    if seconds is None:
+        return None
+    assert not isinstance(seconds, datetime)
+    if start.utcoffset() is None:
+        return start + timedelta(seconds=seconds)
+    return (start.astimezone(UTC) + timedelta(seconds=seconds)).astimezone(start.tzinfo)
+
+
 def spread(count: int, most: int) -> list[int]:
     """At most that many of `count` places, each in the middle of an equal stretch."""
     taken = min(count, most)
     return [(2 * index + 1) * count // (2 * taken) for index in range(taken)]
+
+
+def depth(path: str | Path) -> int:
+    """The number of names in an absolute path, counting the root."""
+    return len(PurePath(path).parts)
 
 
 def stamp_of(path: str) -> list[int]:

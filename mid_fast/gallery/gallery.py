@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -17,11 +16,15 @@ from mid_fast.data.footage import VIDEO_SUFFIXES
 from mid_fast.data.images import ImageLike, several
 from mid_fast.data.listing import IMAGE_SUFFIXES
 from mid_fast.gallery import nearest
-from mid_fast.gallery.entries import Entry, Match, file_content
-from mid_fast.gallery.index_file import IndexFile
-from mid_fast.gallery.scanning import Change, scan_footage, scan_images, scan_tracks
+from mid_fast.gallery.change import Change, Outcome
+from mid_fast.gallery.entries import Embedded, Entry, Match
+from mid_fast.gallery.forgetting import forget, spellings
+from mid_fast.gallery.index_file import IndexFile, Stored
+from mid_fast.gallery.indexes import Indexes
+from mid_fast.gallery.scanning import Labels, scan_footage, scan_images
 from mid_fast.gallery.shards import Shards
-from mid_fast.gallery.sources import Embedded, Labels, embed_people, embed_person
+from mid_fast.gallery.sources import embed_people, embed_person
+from mid_fast.gallery.tracks import Boxes
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.scoring import calibration
 from mid_fast.serving.encoder import Encoder
@@ -52,24 +55,35 @@ class Search(NamedTuple):
     modalities: Sequence[str] = MODALITIES
 
 
+class Adding(NamedTuple):
+    """How to add sources. See `Gallery.add`."""
+
+    labels: Labels = Labels()
+    tracks: bool = False
+    boxes: Boxes | None = None
+    prune: bool = False
+    restore: bool = False
+
+
 def is_index(path: Path) -> bool:
     """Whether a source is to be read as an index."""
     return path.is_file() and path.suffix.lower() not in IMAGE_SUFFIXES + VIDEO_SUFFIXES
 
 
 def _stated(modality: str) -> str | None:
-    if modality not in ("auto", *MODALITIES):
-        raise UserError(f"modality must be 'auto', 'visible' or 'infrared', not {modality!r}")
-    return None if modality == "auto" else modality
+    return Labels.checked(modality).stated(None)
 
 
 class Gallery:
     """An index of images and tracks in both modalities. A change is stored, whole or not at all, when its call returns.
 
+    Threads may share it. Searches run side by side, and a change waits for those that have begun.
+
     Args:
         path: the index file, which is created if it does not exist. With None, the gallery is kept in memory.
         encoder: an `Encoder` of the model that made the index.
         create: whether a new file is written at once, or only with the first change.
+        beside: more index files, which are searched with it where they lie, and are never changed.
 
     Example:
         gallery = Gallery("site.index", Encoder.load("runs/site"))
@@ -78,31 +92,39 @@ class Gallery:
             print(match.modality, match.camera, match.start, match.score)
     """
 
-    def __init__(self, path: PathLike | None, encoder: Encoder, create: bool = True) -> None:
-        self.encoder = encoder
-        self._index = IndexFile(None if path is None else Path(path).expanduser(), encoder.digest, encoder.dimensions)
-        self._shards = {modality: Shards(self._index, modality) for modality in MODALITIES}
+    def __init__(
+        self, path: PathLike | None, encoder: Encoder, create: bool = True, beside: Sequence[PathLike] = ()
+    ) -> None:
+        def opened(path: PathLike | None) -> IndexFile:
+            return IndexFile(None if path is None else Path(path).expanduser(), encoder.digest, encoder.dimensions)
+
+        if missing := [other for other in beside if not Path(other).expanduser().exists()]:
+            raise UserError(f"there is no index at {some(missing)}")
+        self.encoder, self._index = encoder, opened(path)
+        self._indexes = Indexes(self._index, map(opened, beside))
+        self._shards = {modality: Shards(self._indexes, modality) for modality in MODALITIES}
         if create and self._index.path and not self._index.path.exists():
-            self._store(Change([], [], 0))
+            Change(self._indexes).commit()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._index.close()
+        self._indexes.close()
 
     def __len__(self) -> int:
-        return sum(self.count(modality) for modality in MODALITIES)
+        with self._indexes.reading():
+            return sum(self.count(modality) for modality in MODALITIES)
 
     def count(self, modality: str) -> int:
         """The number of entries of that modality."""
-        with self._index.reading():
-            return self._index.counts(modality)[0]
+        with self._indexes.reading():
+            return self._indexes.counts(modality)[0]
 
     def entries(self) -> list[Entry]:
         """All of them, in the order of adding."""
-        with self._index.reading():
-            return list(self._index.everything().values())
+        with self._indexes.reading():
+            return list(self._indexes.find(IndexFile.everything).values())
 
     def embeddings(self, modality: str) -> Iterator[tuple[list[Entry], np.ndarray]]:
         """That modality's entries with their (n, D) embeddings, some thousands at a time, in the order of adding.
@@ -112,59 +134,75 @@ class Gallery:
                 database.insert([entry.id for entry in entries], vectors)
         """
         modality_index(modality)
-        with self._index.reading():
-            last = self._index.last_slot()
-        for first in range(1, last + 1, _SLOTS_AT_ONCE):
-            with self._index.reading():  # no lock is held while the caller works
-                slots, places = self._index.places(modality, range(first, first + _SLOTS_AT_ONCE))
-                entries, vectors = self._index.at(slots.tolist()), self._index.vectors_at(places)
-            if entries:
-                yield [entries[slot] for slot in slots.tolist()], vectors
+        for offset, index in self._indexes.files.items():
+            with index.reading():
+                last = index.last_slot()
+            for first in range(1, last + 1, _SLOTS_AT_ONCE):
+                with self._indexes.reading():  # no lock is held while the caller works
+                    slots, places = self._indexes.places(offset, modality, range(first, first + _SLOTS_AT_ONCE))
+                    entries, vectors = self._indexes.at(slots.tolist()), index.vectors_at(places)
+                if entries:
+                    yield [entries[slot] for slot in slots.tolist()], vectors
 
     def add(
         self,
         *sources: PathLike,
         tracks: bool = False,
         boxes: PathLike | None = None,
-        camera: str | None = None,
+        camera: str | int | None = None,
         start: datetime | None = None,
-        modality: str = "auto",
+        modality: str | None = None,
+        prune: bool = False,
+        restore: bool = False,
+        box_format: str | None = None,
+        classes: Iterable[int] | None = None,
+        preview: PathLike | None = None,
     ) -> int:
         """Makes the index equal to each source, and returns how many entries had to be embedded.
 
-        What has gone from a source is erased, and what has moved into it is not listed twice.
+        What has gone from a source is erased, and what has moved into it is not listed twice. Entries keep their
+        tracks, camera, start and modality unless these are given again.
 
         Args:
             sources: images, folders of images, or other indexes. With `boxes`, one video or folder of frames.
             tracks: each subfolder of a source is one track, and so one entry.
-            boxes: a MOT file. Each of its tracks is an entry, whose id ends with the track's number.
+            boxes: a tracker's file or folder. Each of its tracks is an entry, whose id ends with the track's number.
             camera: a name to show with the matches.
             start: when the footage began, or the images were taken.
-            modality: `visible` or `infrared`, or `auto` to tell each entry's from its pixels.
+            modality: `visible` or `infrared`, or `auto` to tell each entry's from its pixels, as for a new source.
+            prune: erase what has gone even if that is half of a source, or all of a folder that is now empty.
+            restore: also add entries that were forgotten.
+            box_format: `mot`, `boxmot`, `xyxy`, `cxcywh` or `ultralytics`, where the file does not show which.
+            classes: the numbers of the classes to keep, in place of the people's usual one.
+            preview: a PNG file to write, which shows one frame with its boxes.
 
         Example:
             gallery.add("crops/monday", camera="lobby")
-            gallery.add("gate.mp4", boxes="gate.txt", start=datetime(2027, 1, 2, 9, 30))
+            gallery.add("gate.mp4", boxes="gate.txt", start=datetime(2027, 1, 2, 9, 30), preview="gate.png")
         """
-        labels, paths = Labels(_stated(modality), camera, start), [Path(s).expanduser().resolve() for s in sources]
-        if not isinstance(start, datetime | None):
-            raise UserError(f"start must be a datetime, not {start!r}")
-        if missing := [path for path in paths if not path.exists()]:
-            raise UserError(f"there is no gallery folder, image, video or index at {some(missing)}")
-        if boxes is not None:
-            if tracks or len(paths) != 1:
-                raise UserError("boxes go with one video or folder of frames, and not with tracks")
-            return self._store(scan_footage(self._index, self.encoder, paths[0], Path(boxes).expanduser(), labels))
+        labels, found = Labels.checked(modality, camera, start), Boxes.checked(boxes, box_format, classes, preview)
+        return self.update(sources, Adding(labels, tracks, found, prune, restore)).embedded
 
-        indexes = [path for path in paths if is_index(path)]
+    def update(self, sources: Sequence[PathLike], adding: Adding) -> Outcome:
+        """`add`, which also tells how many entries were erased."""
+        paths = [Path(os.path.realpath(Path(source).expanduser())) for source in sources]
+        if missing := [path for path in paths if not os.path.exists(path)]:  # noqa: PTH110 (never raises)
+            raise UserError(f"there is no gallery folder, image, video or index at {some(missing)}")
+        change = Change(self._indexes, adding.prune, adding.restore)
+        if adding.boxes:
+            if adding.tracks or len(paths) != 1:
+                raise UserError("boxes go with one video or folder of frames, and not with tracks")
+            scan_footage(change, self.encoder, paths[0], adding.boxes, adding.labels)
+            return change.commit()
+
         if videos := [path for path in paths if path.is_file() and path.suffix.lower() in VIDEO_SUFFIXES]:
-            raise UserError(f"{videos[0]} is a video, which needs a tracker's boxes: give its MOT file with --boxes")
-        for path in indexes:  # first, so that a folder's images are embedded only if they are new
-            self._merge(path)
-        scan = scan_tracks if tracks else scan_images
-        changes = [scan(self._index, self.encoder, path, labels) for path in paths if path not in indexes]
-        new, stale = [e for change in changes for e in change.new], [id for change in changes for id in change.stale]
-        return self._store(Change(new, stale, sum(change.embedded for change in changes))) if changes else 0
+            raise UserError(f"{videos[0]} is a video, which needs a tracker's boxes: give its file with --boxes")
+        for path in sorted(paths, key=is_index, reverse=True):  # so that a folder's images are embedded only if new
+            if is_index(path):
+                change.merge(path)
+            else:
+                scan_images(change, self.encoder, path, adding.tracks, adding.labels)
+        return change.commit() if paths else Outcome(0, 0)
 
     def add_embeddings(self, embeddings: np.ndarray | torch.Tensor, ids: Sequence[str], modality: str) -> None:
         """Adds an entry for each row of (n, D) `embeddings` from this encoder, in place of any with the same id.
@@ -182,46 +220,19 @@ class Gallery:
         if len(ids) != len(vectors) or len(set(ids)) < len(ids):
             raise UserError(f"{len(vectors)} embeddings need as many different ids, not {len(set(ids))}")
         now = time.time()
-        entries = (Entry(id, modality, "embedding", added=now) for id in ids)
-        self._store(Change(list(map(Embedded, entries, vectors)), [], 0), restamp=False)
+        change = Change(self._indexes)
+        change.add(map(Embedded, (Entry(id, modality, "embedding", added=now) for id in ids), vectors))
+        change.commit()
 
     def forget(self, *ids: PathLike) -> int:
         """Erases those entries, or all that came from those files or folders, leaving no byte. Returns how many.
 
+        They stay out when a folder around them, or their video, is added again.
+
         Example:
             gallery.forget("gate.mp4#7", "crops/monday")
         """
-        return self._index.forget([os.fspath(id) for id in ids])
-
-    def _merge(self, path: Path) -> None:
-        """Of two entries with one id, that which matches its file is kept, and else the later."""
-        if self._index.path and self._index.path.exists() and path.samefile(self._index.path):
-            return
-        other = IndexFile(path, self.encoder.digest, self.encoder.dimensions)
-        with other.reading(), self._index.reading():
-            theirs = other.everything()
-            ours = {entry.id: entry for entry in self._index.with_ids(e.id for e in theirs.values()).values()}
-
-            def merit(entry: Entry) -> tuple[bool, float, list[int]]:
-                return not entry.file_state, entry.added, entry.stamp[1:2]
-
-            better = {slot: e for slot, e in theirs.items() if e.id not in ours or merit(e) > merit(ours[e.id])}
-            new = [Embedded(entry, other.vector(slot)) for slot, entry in better.items()]
-        other.close()
-        self._store(Change(new, [], 0), restamp=False)
-
-    def _store(self, change: Change, restamp: bool = True) -> int:
-        now, index = time.time(), self._index
-        new = {entry.id: (replace(entry, added=now) if restamp else entry, vector) for entry, vector in change.new}
-        present = [entry for entry, _ in new.values() if entry.path and Path(entry.path).exists()]
-        contents = {c for entry in present for c in (entry.content, file_content(str(entry.path), entry.stamp))}
-        with index.changing():
-            moved = [
-                slot for slot, entry in index.with_contents(contents).items() if not Path(str(entry.path)).exists()
-            ]
-            index.erase({*moved, *index.with_ids([*change.stale, *new])})
-            index.append([entry for entry, _ in new.values()], (vector for _, vector in new.values()))
-        return change.embedded
+        return forget(self._index, [os.fspath(id) if isinstance(id, os.PathLike) else str(id) for id in ids])
 
     def _unit_rows(self, embeddings: np.ndarray | torch.Tensor) -> torch.Tensor:
         rows = torch.as_tensor(embeddings if torch.is_tensor(embeddings) else np.array(embeddings, np.float32))
@@ -244,8 +255,9 @@ class Gallery:
         Example:
             matches = gallery.search(gallery.query_track("night.mp4#7"))
         """
-        with self._index.reading():
-            found = self._index.named(id)
+        with self._indexes.reading():
+            whole = (self._with_id(spelling) for spelling in dict.fromkeys([id, *spellings(id)]))
+            found = next(filter(None, whole), None) or self._indexes.find(lambda index: index.ending_with(id))
             if len(found) != 1:
                 others = (
                     f"several entries match it: {some(e.id for e in found.values())}"
@@ -254,7 +266,10 @@ class Gallery:
                 )
                 raise UserError(f"the gallery has no one entry {id}; {others}")
             slot, entry = found.popitem()
-            return Query(entry.modality, self._index.vector(slot), entry, True)
+            return Query(entry.modality, self._indexes.vector(slot), entry, True)
+
+    def _with_id(self, id: str) -> Stored:
+        return self._indexes.find(lambda index: index.with_ids([id]))
 
     def search(
         self,
@@ -312,8 +327,8 @@ class Gallery:
         """
         if not 0 < false_alarms < 1:
             raise UserError(f"false alarms is a share between 0 and 1, such as 0.1, not {false_alarms}")
-        with self._index.reading():
-            counts = self._index.counts(gallery)
+        with self._indexes.reading():
+            counts = self._indexes.counts(gallery)
         return calibration.threshold(
             self.encoder.calibration, calibration.pair_name(query, gallery), false_alarms, *counts
         )
@@ -324,13 +339,13 @@ class Gallery:
             raise UserError(f"top must be at least 1, not {search.top}")
         answers: list[dict[str, list[Match]]] = [{} for _ in queries]
         vectors = np.array([query.vector for query in queries], np.float32)
-        with self._index.reading():
+        with self._indexes.reading():
             for modality in search.modalities if queries else ():
                 if not (gallery := self._shards[modality].refreshed()):
                     continue
                 own = [self._slot_of(query, modality) for query in queries]
                 found = nearest.search(vectors, gallery, search.top, search.rerank, own)
-                entries = self._index.at({hit.slot for hits in found for hit in hits})
+                entries = self._indexes.at({hit.slot for hits in found for hit in hits})
                 bars = {m: self._bar(m, modality, search.false_alarms) for m in {query.modality for query in queries}}
                 for query, hits, answer in zip(queries, found, answers, strict=True):
                     answer[modality] = [_match(entries[hit.slot], hit, bars[query.modality]) for hit in hits]
@@ -346,7 +361,7 @@ class Gallery:
     def _slot_of(self, query: Query, modality: str) -> int | None:
         if not (query.entry and query.is_entry and query.modality == modality):
             return None
-        return next(iter(self._index.with_ids([query.entry.id])), None)
+        return next(iter(self._with_id(query.entry.id)), None)
 
 
 def _match(entry: Entry, hit: nearest.Hit, bar: float | None) -> Match:

@@ -1,108 +1,192 @@
-"""What must change in an index for it to equal a source."""
+"""What must change in an index for it to equal a source, and what it keeps of what it was told before."""
 
-from collections.abc import Callable
+import os
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from datetime import datetime
+from numbers import Integral
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from mid_fast.data.appearance import TYPICAL, Seen
 from mid_fast.data.images import DECODING_VERSION
-from mid_fast.data.listing import entries, image_files, images_below, is_sheet, report_passed_over
-from mid_fast.gallery.entries import Entry, stamp_of
-from mid_fast.gallery.index_file import IndexFile, Stored
-from mid_fast.gallery.sources import Embedded, Labels, embed_folders, embed_footage, embed_images
+from mid_fast.data.listing import image_files, report_passed_over
+from mid_fast.data.sheets import is_sheet
+from mid_fast.gallery.change import Change, Loss
+from mid_fast.gallery.entries import Entry, depth, later, stamp_of
+from mid_fast.gallery.sources import embed_listed
+from mid_fast.gallery.tracks import Boxes, embed_footage
 from mid_fast.runtime.errors import UserError
 from mid_fast.serving.encoder import Encoder
+from mid_fast.settings.modality import MODALITIES
 
 
-class Change(NamedTuple):
-    """What one transaction is to do."""
+class Labels(NamedTuple):
+    """What the user says of a source. None keeps what was said before."""
 
-    new: list[Embedded]  # each replaces any entry of its id
-    stale: list[str]  # the ids of others to erase
-    embedded: int  # how many of the new went through the network
+    modality: str | None = None  # `auto` leaves it to the pixels
+    camera: str | None = None
+    start: datetime | None = None
+
+    @classmethod
+    def checked(cls, modality: str | None, camera: object = None, start: datetime | None = None) -> "Labels":
+        """From what a caller gave. A camera's number becomes its name."""
+        if modality not in (None, "auto", *MODALITIES):
+            raise UserError(f"modality must be 'auto', 'visible' or 'infrared', not {modality!r}")
+        if not isinstance(camera, str | Integral | None):
+            raise UserError(f"camera must be a name or a whole number, not {camera!r}")
+        if not isinstance(start, datetime | None):
+            raise UserError(f"start must be a datetime, not {start!r}")
+        return cls(modality, None if camera is None else str(camera), start)
+
+    def stated(self, before: str | None) -> str | None:
+        """The modality that now counts as stated."""
+        return None if self.modality == "auto" else self.modality or before
 
 
-def _still_holds(entry: Entry, kind: str, stamp: list[int], labels: Labels) -> bool:
-    """With `auto`, a modality that was stated is told from the pixels afresh."""
-    same_source = (entry.kind, entry.stamp, entry.decoding) == (kind, stamp, DECODING_VERSION)
-    return same_source and (labels.modality == entry.modality if labels.modality else not entry.stated)
+class Told(NamedTuple):
+    """What was said of an entry that also holds for new ones beside it."""
+
+    modality: str | None = None
+    camera: str | None = None
+    scope: int = 0  # see `Entry`
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Told":
+        """What was said of that entry."""
+        return cls(entry.modality if entry.stated else None, entry.camera, entry.scope)
 
 
-def _relabelled(entry: Entry, labels: Labels) -> Entry:
-    return replace(
-        entry, camera=labels.camera or entry.camera, start=labels.start or entry.start, end=labels.start or entry.end
-    )
+def _agreed(told: set[Told]) -> Told:
+    modalities, cameras, scopes = map(set, zip(*told, strict=True))
+    modality, camera = (values.pop() if len(values) == 1 else None for values in (modalities, cameras))
+    return Told(modality, camera, max(scopes)) if modality or camera else Told()
 
 
-def scan_footage(index: IndexFile, encoder: Encoder, source: Path, boxes: Path, labels: Labels) -> Change:
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+class Neighbourhood:
+    """What was said of the entries in each folder."""
+
+    def __init__(self, known: Iterable[Entry]) -> None:
+        by_folder, self._below = defaultdict(set), defaultdict[str, set[Told]](set)
+        for entry in known:
+            by_folder[_parent(entry.id)].add(Told.of(entry))
+        for folder, told in by_folder.items():
+            # An entry of version 3 has no scope, and speaks for its own folder.
+            scoped = {each._replace(scope=each.scope or depth(folder)) for each in told}
+            for around in folder, *map(str, PurePath(folder).parents):
+                self._below[around] |= scoped
+        self._answers: dict[str, Told] = {}
+
+    def told(self, path: str) -> Told:
+        """What the nearest entries agree on, if it was said of a folder that holds `path` too."""
+        if (folder := _parent(path)) not in self._answers:
+            around = next((f for f in (folder, *map(str, PurePath(folder).parents)) if f in self._below), None)
+            agreed = _agreed(self._below[around]) if around else Told()
+            self._answers[folder] = agreed if around and agreed.scope <= depth(around) else Told()
+        return self._answers[folder]
+
+
+def scan_footage(change: Change, encoder: Encoder, source: Path, boxes: Boxes, labels: Labels) -> None:
     """A video's or a folder's tracks replace all that it gave before."""
-    new = embed_footage(encoder, source, boxes, labels)
-    with index.reading():
-        stale = [entry.id for entry in index.below(str(source)).values() if entry.path == str(source)]
-    return Change(new, stale, len(new))
+    known = change.below(source)
+    old = {id: entry for id, entry in known.items() if entry.kind == "footage" and entry.path == str(source)}
+    told = _agreed(set(map(Told.of, old.values()))) if old else Told()
+    dated = [] if labels.start else [entry for entry in old.values() if isinstance(entry.start, datetime)]
+    if dated and dated[0].file_state:
+        raise UserError(f"{source} has changed since it was added, so its start may have too: give --start again")
+
+    new = embed_footage(encoder, source, boxes, labels.stated(told.modality))
+    start = _start_of(dated, {entry.id: entry for entry, _ in new}) if dated else labels.start
+    change.add((e._replace(entry=e.entry.labelled(labels.camera or told.camera, start)) for e in new), source)
+    ids = {entry.id for entry, _ in new}
+    change.losses.append(Loss(source, [old[id] for id in old if id not in ids], len(old), len(ids - old.keys())))
+    change.replaced |= {str(source)} & known.keys()  # it was one track
 
 
-def scan_images(index: IndexFile, encoder: Encoder, source: Path, labels: Labels) -> Change:
-    """`source` is one image, or a folder."""
+def _start_of(dated: list[Entry], new: dict[str, Entry]) -> datetime | None:
+    """Version 3 did not store it, but it follows from a track that is as it was."""
+    for entry in dated:
+        assert isinstance(entry.start, datetime)
+        if entry.began or entry.frames[0][1] is None:
+            return entry.began or entry.start
+        if (same := new.get(entry.id)) and same.content == entry.content and isinstance(same.start, float):
+            return later(entry.start, -same.start)
+    raise UserError(f"the index does not say when {dated[0].path} began: give --start again")
+
+
+def _listed(source: Path, known: dict[str, Entry], tracks: bool, others: list[str]) -> dict[str, Entry]:
+    """What `source` now holds, as entries that are yet to be embedded. Tracks and frames stay what they were."""
+    frames = {entry.path for entry in known.values() if entry.kind == "footage"}
+    of_tracks = {_parent(id) for id, entry in known.items() if entry.kind == "folder"}
+    of_tracks |= {str(source)} if tracks else set()
+    owners: dict[str, str | None] = {}  # the folder of frames or the track that a folder is part of
+    names: dict[str, list[str]] = defaultdict(list)
+    for file in image_files(source, others):
+        if (folder := _parent(file)) not in owners:
+            outwards = [folder, *map(str, PurePath(folder).parents)][: max(depth(folder) - depth(source) + 1, 0)]
+            owners[folder] = next((f for f in outwards if f in frames or _parent(f) in of_tracks), None)
+        if (owner := owners[folder]) is None and tracks and file not in known:
+            others.append(os.path.relpath(file, source))
+        elif owner is None:
+            names[file] = []
+        elif owner not in frames:
+            names[owner].append(file.removeprefix(f"{owner}/"))
+    return {
+        path: Entry(path, "", "folder" if files else "image", path, frames=files, stamp=stamp_of(path))
+        for path, files in names.items()
+    }
+
+
+def _still_holds(entry: Entry, listed: Entry, stated: str | None) -> bool:
+    same_source = (entry.kind, entry.stamp, entry.decoding) == (listed.kind, listed.stamp, DECODING_VERSION)
+    return same_source and (stated == entry.modality if stated else not entry.stated)
+
+
+def scan_images(change: Change, encoder: Encoder, source: Path, tracks: bool, labels: Labels) -> None:
+    """`source` is one image or a folder. With `tracks`, each of its subfolders is one entry."""
     others: list[str] = []
-    files = image_files(source, others)
-    stamps = {file: stamp_of(file) for file in files}
-
-    def embed(paths: list[str]) -> list[Embedded]:
-        return embed_images(encoder, {path: stamps[path] for path in paths if not is_sheet(path)}, labels, str(source))
-
-    return _scan(index, _Listing(source, "image", stamps, others), labels, embed)
-
-
-def scan_tracks(index: IndexFile, encoder: Encoder, source: Path, labels: Labels) -> Change:
-    """Each subfolder of `source` is a track."""
-    others, names = [entry.name for entry in entries(source) if not entry.is_dir()], {}
-    for folder in (entry for entry in entries(source) if entry.is_dir()):
-        if found := [name.removeprefix(f"{folder.name}/") for name in images_below(source, folder.name, others)]:
-            names[folder.path] = found
-    stamps = {folder: stamp_of(folder) for folder in names}
-
-    def embed(folders: list[str]) -> list[Embedded]:
-        return embed_folders(
-            encoder, {folder: (stamps[folder], names[folder]) for folder in folders}, labels, str(source)
-        )
-
-    return _scan(index, _Listing(source, "folder", stamps, others), labels, embed)
-
-
-class _Listing(NamedTuple):
-    source: Path
-    kind: str
-    stamps: dict[str, list[int]]  # of each file or folder that is to be an entry
-    others: list[str]  # the files that are not images, relative to the source
-
-
-def _scan(index: IndexFile, listing: _Listing, labels: Labels, embed: Callable[[list[str]], list[Embedded]]) -> Change:
-    source, kind, stamps, others = listing
+    known = change.below(source)
+    listed = _listed(source, known, tracks, others)
     report_passed_over(source, others)
-    with index.reading():
-        known: Stored = index.below(str(source))
-        kept = {slot: e for slot, e in known.items() if e.id in stamps and _still_holds(e, kind, stamps[e.id], labels)}
-        relabelled = [
-            Embedded(now, index.vector(slot)) for slot, e in kept.items() if (now := _relabelled(e, labels)) != e
-        ]
-    current, before = {entry.id for entry in kept.values()}, {entry.id: entry for entry in known.values()}
-    new = embed([path for path in stamps if path not in current])
-    if not (new or kept):  # an unmounted drive looks like this too
-        what = "subfolders of readable images" if kind == "folder" else "readable images"
-        advice = ". To erase its entries, forget it" if known else ""
-        raise UserError(f"the gallery {source} has no {what}, so nothing was changed{advice}")
-    for place, (entry, vector) in enumerate(new):
-        if old := before.get(entry.id):  # embedded again, it keeps the camera and the time that it was given
-            entry = replace(entry, camera=old.camera, start=old.start, end=old.end)
-            new[place] = Embedded(_relabelled(entry, labels), vector)
+    kept_out = change.kept_out((entry for id, entry in listed.items() if id not in known), source)
+    around = Neighbourhood(entry for entry in known.values() if entry.kind != "footage")
+    scope = depth(source) if labels.camera or labels.stated(None) else 0
 
-    unmounted = tuple(f"{source}/{name}/" for name in others if not (source / name).exists())  # dangling links
-    stale = [
-        entry.id
-        for entry in known.values()
-        if entry.id not in current
-        and not f"{entry.path}/".startswith(unmounted)
-        and (entry.kind != "footage" or entry.file_state == "gone")
+    kept, wanted = {}, defaultdict(list)
+    for id, entry in listed.items():
+        told = Told.of(old) if (old := known.get(id)) else around.told(id)
+        stated, own_scope = labels.stated(told.modality), max(scope, told.scope)
+        if old and _still_holds(old, entry, stated):
+            kept[id] = old
+            if any(labels):
+                now = replace(old, stated=bool(stated), scope=own_scope).labelled(labels.camera, labels.start)
+                if now != old:
+                    change.relabel(now)
+        elif id not in kept_out and not is_sheet(id):
+            before = {"start": old.start, "end": old.end} if old else {}
+            entry = replace(entry, camera=told.camera, scope=own_scope, **before)  # type: ignore[arg-type]
+            wanted[stated].append(entry.labelled(labels.camera, labels.start))
+
+    neighbours = (Seen(id, _parent(id), TYPICAL[entry.modality]) for id, entry in kept.items() if not entry.stated)
+    new = [e for stated, group in wanted.items() for e in embed_listed(encoder, group, stated, str(source), neighbours)]
+    footage = {id for id, entry in known.items() if entry.kind == "footage" and entry.file_state != "gone"}
+    if not (new or kept or kept_out or footage or (known and change.prune)):  # an unmounted drive looks like this too
+        what = "subfolders of readable images" if tracks else "readable images"
+        advice = ". To erase its entries, add it with --prune" if known else ""
+        raise UserError(f"the gallery {source} has no {what}, so nothing was changed{advice}")
+    change.add(new, source)
+
+    folders = {entry.id for entry, _ in new if entry.is_track}
+    missing = known.keys() - kept.keys() - footage - {entry.id for entry, _ in new}
+    joined = {id for id in missing if folders and not folders.isdisjoint(map(str, PurePath(id).parents))}
+    dangling = () if change.prune else tuple(f"{source}/{n}/" for n in others if not os.path.exists(source / n))  # noqa: PTH110
+    gone = [
+        e for id, e in known.items() if id in missing and id not in joined and not f"{e.path}/".startswith(dangling)
     ]
-    return Change(relabelled + new, stale, len(new))
+    change.replaced |= joined
+    change.losses.append(Loss(source, gone, len(known)))

@@ -1,11 +1,13 @@
 """An index's embeddings as a search reads them: in shards, each of which is kept in memory if there is room."""
 
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from mid_fast.gallery.index_file import Census, IndexFile
+from mid_fast.gallery.index_file import IndexFile
+from mid_fast.gallery.indexes import Indexes
 from mid_fast.runtime.hardware import total_memory
 
 _SLOTS_A_SHARD = 1 << 14
@@ -14,11 +16,10 @@ _FETCHED_SHARE = 0.25  # once this much of a shard has been fetched row by row, 
 
 
 class Shard:
-    """The entries of one modality in a range of slots. Use it inside `index.reading()`."""
+    """The entries of one modality in a range of slots. Use it inside `reading()`."""
 
-    def __init__(self, shards: "Shards", slots: range, census: Census) -> None:
-        self.census, self._shards, self._index = census, shards, shards.index
-        self.slots, self._places = self._index.places(shards.modality, slots)
+    def __init__(self, shards: "Shards", index: IndexFile, slots: np.ndarray, places: np.ndarray) -> None:
+        self.slots, self._places, self._shards, self._index = slots, places, shards, index
         self._codes: np.ndarray | None = None
         self._vectors: np.ndarray | None = None
         self._fetched = 0
@@ -34,15 +35,19 @@ class Shard:
     def codes(self) -> np.ndarray:
         """A row for each entry; see `ops/search.py`."""
         if (codes := self._codes) is None:
-            codes = self._index.codes_at(self._places)
-            self._codes = codes if self._shards.has_room(codes.nbytes) else None
+            with self._index.connection_lock:  # another thread may be reading the same
+                codes = self._index.codes_at(self._places) if self._codes is None else self._codes
+                if self._shards.has_room(codes.nbytes):
+                    self._codes = codes
         return codes
 
     def vectors(self) -> np.ndarray:
         """Every entry's embedding."""
         if (vectors := self._vectors) is None:
-            vectors = self._index.vectors_at(self._places)
-            self._vectors = vectors if self._shards.has_room(vectors.nbytes) else None
+            with self._index.connection_lock:
+                vectors = self._index.vectors_at(self._places) if self._vectors is None else self._vectors
+                if self._shards.has_room(vectors.nbytes):
+                    self._vectors = vectors
         return vectors
 
     def vectors_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,26 +64,35 @@ class Shard:
 class Shards:
     """One modality's entries in the order of adding. An entry's place in that order is its *row*."""
 
-    def __init__(self, index: IndexFile, modality: str) -> None:
-        self.index, self.modality = index, modality
+    def __init__(self, indexes: Indexes, modality: str) -> None:
+        self._indexes, self._modality, self._refreshing = indexes, modality, threading.Lock()
         self._room = _SHARE_OF_MEMORY * total_memory(torch.device("cpu"))
-        self._shards: dict[int, Shard] = {}
-        self._version: tuple[int, int, int] | None = None
+        self._shards: dict[object, Shard] = {}  # by all that says what is in them
+        self._version: object = None
 
     def refreshed(self) -> "Shards":
-        """Call it inside `index.reading()`. After a change, only the shards that it touched are read again."""
-        if (version := self.index.version()) != self._version:
-            same_file = self._version is not None and version[0] == self._version[0]
-            before, self._shards = self._shards if same_file else {}, {}
-            for first in range(0, self.index.last_slot() + 1, _SLOTS_A_SHARD):
-                slots = range(first, first + _SLOTS_A_SHARD)
-                if (census := self.index.census(self.modality, slots)).entries:
-                    kept = first in before and before[first].census == census
-                    self._shards[first] = before[first] if kept else Shard(self, slots, census)
-            self._starts = np.cumsum([0, *map(len, self._shards.values())])
-            self.slots = np.concatenate([np.empty(0, np.int64), *(shard.slots for shard in self._shards.values())])
-            self._version = version
+        """Call it inside `reading()`. After a change, only the shards that it touched are read again."""
+        with self._refreshing:  # the first thread does it, and the version cannot change while any thread reads
+            if (version := self._indexes.version()) != self._version:
+                self._shards = dict(self._current())
+                self._starts = np.cumsum([0, *map(len, self._shards.values())])
+                self.slots = np.concatenate([np.empty(0, np.int64), *(shard.slots for shard in self._shards.values())])
+                self._version = version
         return self
+
+    def _current(self) -> Iterator[tuple[object, Shard]]:
+        hidden = np.fromiter(self._indexes.hidden(), np.int64)
+        for offset, index in self._indexes.files.items():
+            for first in range(0, index.last_slot() + 1, _SLOTS_A_SHARD):
+                span = range(first, first + _SLOTS_A_SHARD)
+                left_out = hidden[(hidden >= offset + span.start) & (hidden < offset + span.stop)]
+                if not (census := index.census(self._modality, span)).entries:
+                    continue
+                key = offset + first, census, left_out.tobytes()
+                if (shard := self._shards.get(key)) is None:
+                    shard = Shard(self, index, *self._indexes.places(offset, self._modality, span))
+                if len(shard):
+                    yield key, shard
 
     def __len__(self) -> int:
         return len(self.slots)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from mid_fast.data.crops import Crop, read_crops
 from mid_fast.data.images import digest, resized
-from mid_fast.data.listing import image_files, is_sheet, report_passed_over
+from mid_fast.data.listing import image_files, report_passed_over
+from mid_fast.data.sheets import is_sheet
 from mid_fast.gallery.gallery import is_index
 from mid_fast.gallery.index_file import IndexFile
 from mid_fast.runtime.errors import UserError, some

@@ -1,24 +1,22 @@
-"""From images, folders of tracks and footage to entries and their embeddings."""
+"""From images and folders of them to entries and their embeddings."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from mid_fast.data.appearance import Seen, check_stated, colourfulness, modality_of
-from mid_fast.data.boxes import read_boxes, tracks_within
+from mid_fast.data.appearance import Seen
 from mid_fast.data.crops import read_crops
-from mid_fast.data.footage import frames, in_natural_order
-from mid_fast.data.images import DECODING_VERSION, ImageLike, resized
-from mid_fast.data.listing import images_below, is_sheet
-from mid_fast.gallery.entries import Entry, Time, content_key, spread, stamp_of
+from mid_fast.data.footage import in_natural_order
+from mid_fast.data.images import DECODING_VERSION, ImageLike
+from mid_fast.data.listing import images_below
+from mid_fast.data.sheets import is_sheet
+from mid_fast.gallery.entries import Embedded, Entry, content_key, spread, stamp_of
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.serving.encoder import Encoder
 
@@ -28,21 +26,6 @@ FRAMES_A_TRACK, _FRAMES_A_QUERY = 8, 64
 _BATCHES_AT_ONCE = 4  # torch's threads spin for a while after each turn, which starves a video's decoder
 
 Results = dict[Hashable, tuple[str, np.ndarray, list]]  # each key's modality, embedding and members
-
-
-class Labels(NamedTuple):
-    """What the user says of a source."""
-
-    modality: str | None = None  # None leaves it to the pixels
-    camera: str | None = None
-    start: datetime | None = None
-
-
-class Embedded(NamedTuple):
-    """An entry with its embedding."""
-
-    entry: Entry
-    vector: np.ndarray
 
 
 @dataclass
@@ -137,10 +120,8 @@ def embed_people(encoder: Encoder, paths: list[str], stated: str | None) -> list
     for path in paths:
         modality, vector, members = results[path]
         names = [file.removeprefix(f"{path}/") for file, _ in members]
-        entry = _entry(
-            path, modality, "folder" if path in folders else "image", Labels(), frames=names, stamp=stamp_of(path)
-        )
-        embedded.append(Embedded(entry, vector))
+        kind: Any = "folder" if path in folders else "image"
+        embedded.append(Embedded(Entry(path, modality, kind, path, frames=names, stamp=stamp_of(path)), vector))
     return embedded
 
 
@@ -149,105 +130,20 @@ def _sampled(folder: str, names: list[str], most: int) -> list[str]:
     return [files[index] for index in spread(len(files), most)]
 
 
-def _report_unreadable(problems: list[UserError]) -> None:
+def embed_listed(
+    encoder: Encoder, listed: list[Entry], stated: str | None, source: str, neighbours: Iterable[Seen]
+) -> list[Embedded]:
+    """Completes entries of images and of folders, whose `frames` name all their files. Unreadable ones are left out."""
+    groups = {e.id: _sampled(e.id, e.frames, FRAMES_A_TRACK) if e.is_track else [e.id] for e in listed}
+    results, problems = _pooled(encoder, groups, stated, source, neighbours)
     if problems:
         log.warning("Left out, since they cannot be read:%s", "".join(f"\n  {problem}" for problem in problems))
-
-
-def embed_images(encoder: Encoder, stamps: dict[str, list[int]], labels: Labels, source: str) -> list[Embedded]:
-    """An entry for each readable file, which had that stamp before it was read."""
-    results, problems = _pooled(encoder, {path: [path] for path in stamps}, labels.modality, source)
-    _report_unreadable(problems)
-    return [
-        Embedded(_entry(str(path), modality, "image", labels, stamp=stamps[str(path)], content=content), vector)
-        for path, (modality, vector, ((_, content),)) in results.items()
-    ]
-
-
-def embed_folders(
-    encoder: Encoder, folders: dict[str, tuple[list[int], list[str]]], labels: Labels, source: str
-) -> list[Embedded]:
-    """An entry for each folder, given its stamp and the names of its images."""
-    groups = {folder: _sampled(folder, names, FRAMES_A_TRACK) for folder, (_, names) in folders.items()}
-    results, problems = _pooled(encoder, groups, labels.modality, source)
-    _report_unreadable(problems)
     embedded = []
-    for folder, (modality, vector, members) in results.items():
-        names, content = [file.removeprefix(f"{folder}/") for file, _ in members], content_key(*(c for _, c in members))
-        details = {"frames": names, "stamp": folders[str(folder)][0], "content": content}
-        embedded.append(Embedded(_entry(str(folder), modality, "folder", labels, **details), vector))
-    return embedded
-
-
-def _entry(path: str, modality: str, kind: str, labels: Labels, **details: object) -> Entry:
-    common: dict[str, object] = {
-        "camera": labels.camera,
-        "start": labels.start,
-        "end": labels.start,
-        "decoding": DECODING_VERSION,
-    }
-    common["stated"] = labels.modality is not None
-    return Entry(**{"id": path, "modality": modality, "kind": kind, "path": path} | common | details)  # type: ignore[arg-type]
-
-
-def _time(seconds: float | None, start: datetime | None) -> Time:
-    return seconds if start is None else start + timedelta(seconds=seconds or 0)
-
-
-def _chosen(rows: np.ndarray) -> np.ndarray:
-    """A few of a track's boxes. They lie on round frame numbers if enough do, so that tracks share their frames."""
-    step = 1 << max(len(rows) // FRAMES_A_TRACK, 1).bit_length() - 1
-    on_round_frames = rows[rows[:, 0] % step == 0]
-    rows = on_round_frames if len(on_round_frames) >= FRAMES_A_TRACK else rows
-    return rows[spread(len(rows), FRAMES_A_TRACK)]
-
-
-def embed_footage(encoder: Encoder, source: Path, boxes_file: Path, labels: Labels) -> list[Embedded]:
-    """An entry for each track of a MOT file. The footage is decoded once, and only the chosen frames are converted."""
-    boxes, stamp, stream = read_boxes(boxes_file), stamp_of(str(source)), frames(source)
-    if (first := next(stream, None)) is None:
-        raise UserError(f"{source} has no frames")
-    size = first.picture().shape[:2]
-    tracks, last_boxed = tracks_within(boxes, size, boxes_file), int(boxes[:, 0].max())
-    wanted = defaultdict(list)
-    for track, rows in tracks.items():
-        for number, *corners in _chosen(rows).tolist():
-            wanted[number].append((track, corners))
-    times: dict[int, float | None] = dict.fromkeys(int(rows[end, 0]) for rows in tracks.values() for end in (0, -1))
-
-    pools, seen, number = Pools(encoder), [], 0
-    for number, frame in enumerate(
-        tqdm(chain([first], stream), "Reading", leave=False, disable=None, unit=" frames"), 1
-    ):
-        if number in times:
-            times[number] = frame.seconds
-        if number in wanted:
-            picture = frame.picture()
-            if picture.shape[:2] != size:
-                raise UserError(f"frame {number} of {source} is not of the first one's size, {size[1]}×{size[0]}")
-            colour = colourfulness(picture)  # the whole frame says more than a person in grey does
-            seen.append(Seen(f"frame {number}", str(source if source.is_dir() else source.parent), colour))
-            for track, (left, top, right, bottom) in wanted[number]:
-                pixels = resized(picture[top:bottom, left:right], encoder.size)
-                pools.add(
-                    track,
-                    [number, frame.seconds, left, top, right, bottom],
-                    pixels,
-                    labels.modality or modality_of(colour),
-                )
-    if number < last_boxed:
-        raise UserError(
-            f"{boxes_file} has a box on frame {last_boxed}, past the end of {source}, which has {number} frames. "
-            "Is it truncated, or are these another video's boxes?"
-        )
-    if labels.modality:
-        check_stated(labels.modality, str(source), seen)
-
-    embedded, results = [], pools.results()
-    for track, rows in tracks.items():
-        modality, vector, members = results[track]
-        start, end = (_time(times[rows[index, 0]], labels.start) for index in (0, -1))
-        details = {"frames": members, "stamp": stamp, "content": content_key(stamp[0], track, members)}
-        entry = _entry(str(source), modality, "footage", labels, start=start, end=end, **details)
-        embedded.append(Embedded(replace(entry, id=f"{source}#{track}"), vector))
+    for entry in (entry for entry in listed if entry.id in results):
+        modality, vector, members = results[entry.id]
+        files, digests = zip(*members, strict=True)
+        names = [file.removeprefix(f"{entry.id}/") for file in files] if entry.is_track else []
+        content = content_key(*digests) if entry.is_track else digests[0]
+        found: dict[str, Any] = {"frames": names, "content": content, "decoding": DECODING_VERSION}
+        embedded.append(Embedded(replace(entry, modality=modality, stated=bool(stated), **found), vector))
     return embedded

@@ -97,7 +97,9 @@ def when(entry: Entry) -> str:
     if entry.start is None:
         return ""
     start, end = _clock(entry.start), _clock(entry.end)
-    if isinstance(entry.start, datetime) and start[:10] == end[:10]:
+    if entry.end is None:  # a folder of frames has no times
+        return f"{start} or later"
+    if isinstance(entry.start, datetime) and (start[:10], start[19:]) == (end[:10], end[19:]):  # day and UTC offset
         return start if start == end else f"{start} to {end[11:19]}"
     return start if start == end else f"{start} to {end}"
 

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-from PIL.PngImagePlugin import PngInfo
 
 from mid_fast.data.images import resized
-from mid_fast.data.listing import SHEET_MAKER, is_sheet
+from mid_fast.data.sheets import SHEET_MAKER, refuse_other_file, save_sheet
 from mid_fast.reporting.answers import CAUTION, Answer, Ranking, printable, remarks, short_name, strip, when
 from mid_fast.runtime.errors import UserError
-from mid_fast.runtime.files import replacing, write_text
+from mid_fast.runtime.files import write_text
 
 _HEIGHT, _WIDTH, _GAP, _LINE = 144, 72, 12, 16
 _CARD_WIDTH, _CARD_LINES, _COLUMNS = 3 * _WIDTH + 4, 5, 5
@@ -44,8 +43,7 @@ def check_sheet_path(path: Path) -> None:
         with path.open("rb") as file:
             if f'content="{SHEET_MAKER}"'.encode() in file.read(256):
                 return
-    if path.exists() and not is_sheet(path):
-        raise UserError(f"--sheet: {path} exists and is not a contact sheet; choose another name")
+    refuse_other_file(path, "--sheet")
 
 
 def _cards(ranking: Ranking) -> list[Card]:
@@ -123,10 +121,7 @@ def _write_picture(path: Path, sections: list[Section]) -> None:
         lines = [(text, "black") for text in (card.heading, card.name, *card.details)] + [(card.remarks, "firebrick")]
         for index, (text, colour) in enumerate(lines):
             draw.text((x, y + _HEIGHT + 2 + index * _LINE), _ending(text, font), colour, font)
-    info = PngInfo()
-    info.add_text("Software", SHEET_MAKER)
-    with replacing(path, private=True) as scratch:
-        sheet.save(scratch, "PNG", pnginfo=info)
+    save_sheet(sheet, path)
 
 
 def _ending(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from mid_fast.data.listing import SHEET_MAKER
+from mid_fast.data.sheets import SHEET_MAKER
 from mid_fast.reporting.figures import bases, charts, pictures
 from mid_fast.reporting.figures.subject import Subject
 from mid_fast.runtime.errors import MissingExtra, UserError
