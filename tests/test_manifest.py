@@ -86,6 +86,12 @@ def test_a_doubtful_file_is_refused_with_its_line(old, new, message, tmp_path):
         samples(tmp_path, CLEAN.replace(old, new))
 
 
+@pytest.mark.parametrize(("first", "second"), [("1.001", "1001"), ("1 001", "1.001"), ("'007", "7")])
+def test_two_labels_that_only_look_like_one_number_are_not_merged(first, second, tmp_path):
+    with pytest.raises(UserError, match=r"line 4: the identities .* may be one person or two"):
+        samples(tmp_path, CLEAN.replace("0007", first).replace("0010", second))
+
+
 @pytest.fixture
 def scores(tmp_path, capsys):
     """Of rows that each start with an angle: the nearer two angles, the higher their cosine."""

@@ -99,6 +99,16 @@ def _row(cells: dict[str, str], folder: Path) -> Row:
     return Row(split, _label(cells["identity"]), modality, path, *(_label(cells.get(name, "")) for name in _OPTIONAL))
 
 
+def _refuse_second_spelling(row: Row, cells: dict[str, str], spellings: dict[tuple[str, str], str]) -> None:
+    """A spreadsheet writes a whole column in one way, so 1.001 beside 1001 may well be another label."""
+    for name, plural in ("identity", "identities"), ("camera", "cameras"), ("track", "tracks"):
+        if whole := _WHOLE_NUMBER.fullmatch(cells.get(name, "")):
+            written = whole[1] if name == "identity" else whole[1].lstrip("0")
+            if (first := spellings.setdefault((name, getattr(row, name)), written)) != written:
+                one = "person" if name == "identity" else name
+                raise ValueError(f"the {plural} {first} and {written} may be one {one} or two. Add a letter to either")
+
+
 def read_manifest(file: Path) -> list[Row]:
     """Its rows, sorted, so that their order in the file changes nothing."""
     names, records = _table(file)
@@ -106,7 +116,7 @@ def read_manifest(file: Path) -> list[Row]:
         log.info("%s: passed over the columns %s.", file.name, some(others))
     width = max(place for place, name in enumerate(names, 1) if name)
     rows: dict[str, tuple[Row, int]] = {}
-    spellings: dict[str, str] = {}
+    spellings: dict[tuple[str, str], str] = {}
     for line, values in records:
         cells = dict(zip(names, values, strict=False))
         try:
@@ -115,9 +125,7 @@ def read_manifest(file: Path) -> list[Row]:
             row = _row(cells, file.parent)
             if row.path in rows:
                 raise ValueError(f"{row.path} is on line {rows[row.path][1]} too")
-            written = cells["identity"]
-            if written.isdecimal() and spellings.setdefault(row.identity, written) != written:
-                raise ValueError(f"the identities {spellings[row.identity]} and {written} may be one person or two")
+            _refuse_second_spelling(row, cells, spellings)
         except ValueError as fault:
             raise UserError(f"{file}, line {line}: {fault}") from None
         rows[row.path] = row, line
