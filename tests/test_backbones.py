@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from mid_fast import Encoder, Trainer, UserError, adapt, export
 from mid_fast.model.backends.eager import Eager
-from mid_fast.model.network import Network
+from mid_fast.model.network import Network, normalised_images
 from mid_fast.model.pretrained import load_pretrained
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED, MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
@@ -193,7 +193,7 @@ def test_a_hub_name_is_downloaded_unless_it_is_a_file(resnet, people, tmp_path, 
     monkeypatch.chdir(tmp_path)
     for settings in {"weights": "someone/resnet18.v2"}, {"backbone": "timm/resnet18.a2_in1k"}:
         loaded(Trainer("small", data=people, **settings).config)
-    assert asked == ["someone/resnet18.v2", "timm/resnet18.a2_in1k"]
+    assert asked == ["someone/resnet18.v2", "someone/resnet18.v2", "timm/resnet18.a2_in1k"]
     for local in f"../{tmp_path.name}/fetched", "models/absent.pth":
         assert Trainer("small", data=people, weights=local).config.weights == str((tmp_path / local).resolve())
 
@@ -209,3 +209,22 @@ def test_under_custom_a_timm_step_launches_only_kernels_that_were_checked(timm, 
     checked = {key.partition("(")[0] for key, choice in stepper.tuner.choices.items() if isinstance(choice, int)}
     launched = set(map(kernel_name, launches)) - {"add_parts"}  # which is checked as part of the ops that it ends
     assert {"conv_forward", "fold_filters", "gem_forward", "augment_images"} <= launched <= checked
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "timm/resnet18"])
+@pytest.mark.parametrize("weights", ["timm/resnet50d.ra4_e3600_r224_in1k", "model.safetensors"])
+def test_weights_get_images_with_their_own_mean_and_std(backbone, weights, timm, tmp_path, monkeypatch):
+    """That tag expects 0.5 and 0.5, as does the config.json here. The default tag has ImageNet's."""
+    theirs = timm.create_model("resnet18").eval()
+    save_file(theirs.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"pretrained_cfg": {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]}}')
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: tmp_path / "model.safetensors")
+    monkeypatch.chdir(tmp_path)
+    config = Config(backbone=backbone, weights=weights, blocks=(2, 2), height=160, width=160, n_d=0)
+    network, pixels = Network(config, 2), torch.randint(256, (1, 160, 160, 3), dtype=torch.uint8)
+    load_pretrained(network.backbone, config)
+    with torch.no_grad():
+        actual = network.backbone.eval().early(normalised_images(pixels), slice(0, 1), Eager())
+        x = theirs.maxpool(theirs.act1(theirs.bn1(theirs.conv1(pixels.permute(0, 3, 1, 2) / 127.5 - 1))))
+        expected = theirs.layer2(theirs.layer1(x))
+    torch.testing.assert_close(actual[..., 8:12, 8:12], expected[..., 8:12, 8:12], atol=1e-4, rtol=1e-4)

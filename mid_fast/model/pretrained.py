@@ -1,7 +1,9 @@
 """Starting the backbone from pretrained weights: ImageNet's, a hub's or a file's."""
 
+import json
 import pickle
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.layers import ConvNorm
-from mid_fast.model.timm_backbone import TimmBackbone
+from mid_fast.model.timm_backbone import Renormalise, TimmBackbone
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.config import Config
 from mid_fast.settings.groups import NetworkSettings, is_hub_name
@@ -23,6 +25,7 @@ _IMAGENET = {
     "resnet50": ("timm/resnet50.tv_in1k", "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa"),
 }
 _HUB_FILES = "model.safetensors", "pytorch_model.bin"
+_HUB_CONFIG = "config.json"
 _NORM_VECTORS = "weight", "bias", "running_mean", "running_var"
 
 Shapes = dict[str, torch.Size]
@@ -49,6 +52,38 @@ def _weights_file(config: NetworkSettings, imagenet: tuple[str, ...]) -> Path:
     if config.weights == "imagenet":
         return _downloaded(*imagenet)
     return _downloaded(config.weights) if is_hub_name(config.weights) else Path(config.weights)
+
+
+def _normalisation(config: NetworkSettings) -> dict[str, Any]:
+    """The `mean` and `std` that those weights were trained with, if timm or a config.json beside them says."""
+    name = config.weights
+    if name == "imagenet":
+        return {}
+    if from_timm := is_hub_name(name) and name.startswith("timm/"):
+        with suppress(ImportError, RuntimeError):  # timm may be absent, or too old to know the tag
+            import timm
+
+            if known := timm.get_pretrained_cfg(name.removeprefix("timm/")):
+                return {"mean": known.mean, "std": known.std}
+    if is_hub_name(name):
+        from huggingface_hub import hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(name, _HUB_CONFIG))
+        except Exception as error:  # as in `_downloaded`
+            if not from_timm:  # few others have one
+                return {}
+            raise UserError(
+                f"weights: cannot download the {_HUB_CONFIG} of {name} ({type(error).__name__}), which has its mean "
+                "and std. Fetch it and the weights into one folder, and pass those as --weights FILE"
+            ) from None
+    else:
+        path = Path(name).with_name(_HUB_CONFIG)
+    try:
+        described = json.loads(path.read_bytes())["pretrained_cfg"]
+        return {"mean": described["mean"], "std": described["std"]}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):  # it is not one of timm's
+        return {}
 
 
 def _tensors(saved: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -109,6 +144,10 @@ def _load_resnet(backbone: Backbone, config: NetworkSettings) -> None:
         shapes[f"{conv}.weight"] = unit.conv.filters(slice(0, 1))[0].permute(0, 3, 1, 2).shape
         shapes |= {f"{norm}.{name}": unit.affine.shape[2:] for name in _NORM_VECTORS}
     state = _wanted_weights(_weights_file(config, _IMAGENET[config.backbone]), shapes, config.backbone)
+    if normalisation := _normalisation(config):  # folded into the stem, which is exact but for its zero padding
+        renormalise, stem = Renormalise(**normalisation), state["conv1.weight"].float()
+        state["bn1.running_mean"] = state["bn1.running_mean"] - (stem * renormalise.shift).sum((1, 2, 3))
+        state["conv1.weight"] = stem * renormalise.scale
     for unit, conv, norm in units:
         unit.conv.load_filter(state[f"{conv}.weight"])
         vectors = torch.stack([state[f"{norm}.{name}"] for name in _NORM_VECTORS])
@@ -122,6 +161,7 @@ def _load_timm(model: Any, config: NetworkSettings) -> None:
         raise UserError(f"weights: timm has none for {config.timm_name}; give a file, or --weights random")
     shapes = {name: t.shape for name, t in model.state_dict().items() if not name.endswith("num_batches_tracked")}
     model.load_state_dict(_wanted_weights(_weights_file(config, (source,)), shapes, config.backbone), strict=False)
+    model.pretrained_cfg = model.pretrained_cfg | _normalisation(config)
 
 
 @torch.no_grad()
