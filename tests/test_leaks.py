@@ -2,12 +2,14 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from mid_fast import evaluate
 from mid_fast import train as command
-from mid_fast.data.images import DECODING_VERSION, load_pixels
+from mid_fast.data import copies
+from mid_fast.data.images import DECODING_VERSION, decode_each, load_pixels
 from mid_fast.model.saved import SavedModel
 from mid_fast.runtime.errors import UserError
 from support.trees import write_folders, write_regdb
@@ -45,6 +47,34 @@ def test_evaluation_finds_one_copy_in_any_layout_and_through_fine_tuning(run, pe
         for model in run, tuned:
             with pytest.raises(UserError, match=f"copies of training images: {copy}"):
                 score(model, data)
+
+
+@pytest.mark.parametrize(("scale", "quality"), [(1, 75), (2, 50), (0.6, 90)])
+def test_a_copy_is_found_after_resizing_and_compression_and_a_like_person_is_not(scale, quality, tmp_path):
+    def figure(seed):
+        coarse = np.random.default_rng(0).integers(200, size=(4, 2, 3)).repeat(6, 0).repeat(6, 1)  # all dress alike
+        pixels = coarse + np.random.default_rng(seed).integers(56, size=(24, 12, 1))
+        return Image.fromarray(pixels.astype(np.uint8)).resize((48, 96), Image.Resampling.BICUBIC)
+
+    data = write_folders(tmp_path / "data")
+    for seed, path in enumerate(sorted(data.rglob("*.png"))):
+        figure(seed).save(path)
+    run = train(data, tmp_path / "run", "--epochs", 1)
+    copy = Image.open(data / "train/p1/infrared/1.png").resize((round(48 * scale), round(96 * scale)))
+    copy.save(data / "test/p7/visible/new.jpg", quality=quality)
+    for attempt in lambda: score(run, data), lambda: train(data, tmp_path / "again"):
+        with pytest.raises(UserError, match=r"copies of training images: test/p7/visible/new\.jpg$"):
+            attempt()
+
+
+@pytest.mark.parametrize("name", ["crosscam/ward", "crosscam/viper", "roadscene"])
+def test_no_real_image_is_taken_for_a_copy_of_another_persons(name):
+    if not (files := sorted((ROOT.parent / "shared" / name).glob("*/*/*/*"))):
+        pytest.skip("needs the real crops, which are not distributed")
+    spectra = np.array(list(decode_each(files, copies.spectrum)))
+    training = np.array([file.parts[-4] == "train" for file in files])
+    assert not copies.are_copies(spectra[~training], copies.hashes(spectra[training])).any()
+    assert copies.are_copies(spectra[training], copies.hashes(spectra[training])).all()
 
 
 def test_blank_images_show_no_one(people, tmp_path):

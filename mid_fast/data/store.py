@@ -10,12 +10,13 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from mid_fast.data.images import DECODING_VERSION, all_or_error, decode_each, digest, resized
+from mid_fast.data.images import DECODING_VERSION, all_or_error, decode_each, resized
+from mid_fast.data.provenance import SIGNATURE, signature
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import cache_folder, file_stamp, remove_partial, replacing
 
 # Of the picture as it was decoded, and of the pixels here.
-_MARKS = np.dtype([("digest", "<u8"), ("checksum", "<u4")])
+_MARKS = np.dtype([("signature", SIGNATURE), ("checksum", "<u4")])
 
 
 def _hash(lines: Iterable[object]) -> str:
@@ -52,11 +53,11 @@ class ImageStore:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._pixels = np.frombuffer(self._map, np.uint8, self.nbytes).reshape(shape)
         marks = np.frombuffer(self._map, _MARKS, offset=self.nbytes)
-        self.digests, self.checksums = marks["digest"], marks["checksum"]
+        self.signatures, self.checksums = marks["signature"], marks["checksum"]
 
     def _build(self, files: list[str], size: tuple[int, int]) -> None:
         marks = np.empty(len(files), _MARKS)
-        pictures = all_or_error(decode_each(files, lambda picture: (resized(picture, size), digest(picture))))
+        pictures = all_or_error(decode_each(files, lambda picture: (resized(picture, size), signature(picture))))
         with replacing(self.path, private=True) as scratch, scratch.open("wb") as out:
             decoded = tqdm(pictures, "Decoding", len(files), leave=False, disable=None, unit="image")
             try:

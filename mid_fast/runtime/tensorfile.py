@@ -11,7 +11,7 @@ from torch import Tensor
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import replacing
 
-FORMAT_VERSIONS = {"model": 3, "checkpoint": 3, "index": 1}
+FORMAT_VERSIONS = {"model": 4, "checkpoint": 4, "index": 1}
 # One metadata key: safetensors writes several in a random order, and equal runs should give equal bytes.
 _KEY = "mid_fast"
 

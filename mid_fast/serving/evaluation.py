@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from mid_fast.data.images import all_or_error, decode_each, digest, load_many
+from mid_fast.data.images import all_or_error, decode_each, load_many
 from mid_fast.data.layouts import Dataset, RegDB, Sample, detect_layout, open_dataset
-from mid_fast.data.provenance import refuse_leak, unpacked
+from mid_fast.data.provenance import SIGNATURE, refuse_leak, signature, unpacked
 from mid_fast.data.splits import announced
 from mid_fast.runtime import processes
 from mid_fast.runtime.errors import UserError, some
@@ -115,8 +115,8 @@ def evaluate(held_out: EvaluationSet, encoder: Encoder, rerank: bool = False) ->
     dataset, paths = held_out.dataset, held_out.paths
     if missing := [path for path in paths if not (dataset.root / path).is_file()]:
         raise UserError(f"{len(missing)} test images are missing from {dataset.root}: {some(missing)}")
-    digests = np.fromiter(all_or_error(decode_each((dataset.root / path for path in paths), digest)), np.uint64)
-    refuse_leak(encoder.model.trained_on, dataset, held_out.protocol.samples, digests)
+    signatures = np.fromiter(all_or_error(decode_each((dataset.root / path for path in paths), signature)), SIGNATURE)
+    refuse_leak(encoder.model.trained_on, dataset, held_out.protocol.samples, signatures)
     scored = score_encoder(held_out, encoder, held_out.from_files(encoder.size), rerank)
-    scored.metrics["adapted_to"] = int(np.isin(digests, unpacked(encoder.model.adapted_to)).sum())
+    scored.metrics["adapted_to"] = int(np.isin(signatures["digest"], unpacked(encoder.model.adapted_to)).sum())
     return scored

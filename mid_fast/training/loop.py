@@ -67,10 +67,10 @@ class Loop:
             ancestors = saved.trained_on[:-1]
         else:
             ancestors = initialise(objective)
-        self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train, data.digests(data.train))]
+        self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train, data.signatures(data.train))]
         if data.protocol:
             refuse_leak(
-                self.progress.trained_on, data.dataset, data.protocol.samples, data.digests(data.protocol.samples)
+                self.progress.trained_on, data.dataset, data.protocol.samples, data.signatures(data.protocol.samples)
             )
 
         tuner, self._card = Tuner(config.kernels), fingerprint(device) if has_triton(device) else "none"

@@ -33,9 +33,9 @@ class RunData:
     protocol: Protocol | None  # what the run is scored on
     store: ImageStore
 
-    def digests(self, samples: list[Sample]) -> np.ndarray:
-        """Each one's `images.digest`."""
-        return self.store.digests[self.store.rows(sample.path for sample in samples)]
+    def signatures(self, samples: list[Sample]) -> np.ndarray:
+        """Each one's `provenance.signature`."""
+        return self.store.signatures[self.store.rows(sample.path for sample in samples)]
 
     def pixels(self, paths: list[str]) -> Iterator[np.ndarray]:
         """Those images at the run's size, read a few at a time."""
