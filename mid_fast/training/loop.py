@@ -31,7 +31,7 @@ from mid_fast.training import checkpoint
 from mid_fast.training.extra_losses import Loss
 from mid_fast.training.footprint import refuse_too_large
 from mid_fast.training.health import Health
-from mid_fast.training.interruptions import deliver, held_signals
+from mid_fast.training.interruptions import deliver, held_signals, interruptible
 from mid_fast.training.journal import Callback, Journal, refuse_loss_names
 from mid_fast.training.start import initialise, load_data, new_objective
 from mid_fast.training.stepper import Stepper
@@ -164,15 +164,16 @@ class Loop:
                 self._call_back(callbacks)
             if request > _SAVE_NOW:
                 return request
-        return 0
+        return processes.largest(max(caught, default=0))  # during the last save or callback
 
     def _call_back(self, callbacks: Sequence[Callback]) -> None:
         """In the first process. An exception is how a callback stops a run early, so the run is saved first."""
         error = None
         try:
-            for callback in callbacks if processes.number() == 0 else ():
-                callback(copy.deepcopy(self.progress.log[-1]))
-        except Exception as raised:
+            with interruptible():
+                for callback in callbacks if processes.number() == 0 else ():
+                    callback(copy.deepcopy(self.progress.log[-1]))
+        except BaseException as raised:  # `sys.exit` and Ctrl-C too
             error = raised
         if processes.largest(int(error is not None)):
             self.save()
