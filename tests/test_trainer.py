@@ -4,7 +4,9 @@ import copy
 import os
 import random
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from mid_fast import train as command
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.training import checkpoint
 from mid_fast.training.routes import Route
 from support.workload import noise_stepper
 from tests.helpers import TINY, log_of, read_json, same_bits, tiny_config, torchrun
@@ -115,7 +118,7 @@ def test_extra_losses_are_logged_trained_and_resumed_exactly(optimiser, people, 
     out = tmp_path / "stopped"
     with pytest.raises(Enough):
         trainer(people, out, losses={"centres": Centres()}, callbacks=[stop], **settings).fit()
-    with pytest.raises(UserError, match=r"began with \['centres'\]"):
+    with pytest.raises(UserError, match=r"extra losses \['centres'\].*resume=True"):
         command.main(["--resume", "--out", str(out)])
     with pytest.raises(UserError, match=r"another loss: losses\.centres"):
         Trainer(out=out, resume=True, losses={"centres": nn.Linear(2, 2)}).fit()
@@ -228,3 +231,38 @@ def test_adamw_is_torchs():
     torch.testing.assert_close(
         stepper.objective.network.head.projection, twin.network.head.projection, rtol=0, atol=2e-5
     )
+
+
+def leave(line):
+    sys.exit(3)
+
+
+def ctrl_c(line):
+    signal.raise_signal(signal.SIGINT)
+    raise AssertionError("a callback that blocks could not be interrupted")
+
+
+def ctrl_c_unheeded(line):
+    with suppress(KeyboardInterrupt):
+        ctrl_c(line)
+
+
+@pytest.mark.parametrize(
+    ("callback", "raised", "epochs"),
+    [(leave, SystemExit, 2), (ctrl_c, KeyboardInterrupt, 2), (ctrl_c_unheeded, KeyboardInterrupt, 1)],
+)
+def test_leaving_from_a_callback_saves_the_run_and_is_passed_on(callback, raised, epochs, people, tmp_path):
+    with pytest.raises(raised):
+        trainer(people, tmp_path, callbacks=[callback], epochs=epochs, save_every=9).fit()
+    assert checkpoint.load_checkpoint(tmp_path)[1].step == TINY["steps_per_epoch"]
+    assert Trainer(out=tmp_path, resume=True).fit()["epoch"] == epochs
+
+
+def test_a_runs_config_file_cannot_drop_its_extra_losses(people, tmp_path):
+    losses = {"compact": lambda batch: batch.features.square().mean()}
+    trainer(people, tmp_path / "run", losses=losses, epochs=1).fit()
+    saved = tmp_path / "run/config.yaml"
+    with pytest.raises(UserError, match=r"extra losses \['compact'\].*--extra_losses \[\]"):
+        command.main(["--config", str(saved), "--out", str(tmp_path / "again")])
+    assert Trainer(saved, losses=losses).config.extra_losses == ("compact",)
+    assert Trainer(saved, extra_losses=[]).config.extra_losses == ()

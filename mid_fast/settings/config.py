@@ -22,7 +22,11 @@ from mid_fast.settings.groups import (
 SYNTHETIC = "synthetic"
 NETWORK_SETTINGS = tuple(field.name for field in fields(NetworkSettings) if field.name not in ("weights", "init"))
 # These do not change what is being trained, so a resumed run may set them anew.
-_FREE_ON_RESUME = {"data", *(field.name for field in fields(RunningSettings))} - {"precision", "kernels"}
+# The checkpoint has its own record of the extra losses.
+_FREE_ON_RESUME = {"data", "extra_losses", *(field.name for field in fields(RunningSettings))} - {
+    "precision",
+    "kernels",
+}
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,8 @@ class LossSettings:
     """ξ of Eq. 6."""
     lambdas: tuple[float, ...] = setting((1.0, 0.5, 0.5, 1.0, 1.0, 0.1), at_least(0))
     """λ1 to λ6 of Eq. 8."""
+    extra_losses: tuple[str, ...] = ()
+    """The names of the `losses` given to `Trainer`. A run records them, so that its config.yaml cannot drop them."""
 
 
 @dataclass(frozen=True)

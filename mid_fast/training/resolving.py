@@ -1,6 +1,6 @@
 """From what the user asked for to one `Config`: a recipe, overrides and flags, for a dataset and a machine."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,11 +46,14 @@ def _default_recipe(data: str, device: str) -> tuple[str, str]:
     )
 
 
-def resolve(configs: Sequence[str], flags: dict[str, Any], resumed: Config | None = None) -> Resolved:
+def resolve(
+    configs: Sequence[str], flags: dict[str, Any], resumed: Config | None = None, losses: Collection[str] = ()
+) -> Resolved:
     """Takes the last whole recipe among `configs`, and applies the others in order, then `flags`.
 
     Without one, they are laid over the `resumed` run's settings, or else over the recipe that suits the dataset and
-    the machine. A fine-tuned run takes its network and input size from the run it starts from.
+    the machine. A fine-tuned run takes its network and input size from the run it starts from. `losses` names the
+    extra losses at hand.
     """
     asked, overrides = recipes.recipe_and_overrides(configs)
     changes = overrides | flags
@@ -70,6 +73,13 @@ def resolve(configs: Sequence[str], flags: dict[str, Any], resumed: Config | Non
     if changes.get("optimiser") == "adamw" != settings.get("optimiser") and not recipes.is_complete(changes):
         settings |= recipes.override_settings(["adamw"])  # a rate that was chosen for SGD would wreck the weights
     settings |= changes
+
+    if lacking := [name for name in settings.get("extra_losses") or () if name not in losses]:
+        remedy = "and resume=True" if resumed else "or train without them: --extra_losses []"
+        raise UserError(
+            f"these settings have the extra losses {lacking}. Give mid_fast.Trainer the same losses, {remedy}"
+        )
+    settings["extra_losses"] = tuple(sorted(map(str, losses)))
 
     if not settings.get("data"):
         raise UserError(f"the recipe {name} needs a dataset: give --data")

@@ -77,7 +77,7 @@ class Trainer:
                 configs = configs or [str(self.out / CONFIG_FILE)]
             if not (before or configs or settings):
                 raise UserError(f"there is no run to resume in {self.out}")
-        self._recipe, self.config, self._origin = resolve(configs, recipes.typed(settings), before)
+        self._recipe, self.config, self._origin = resolve(configs, recipes.typed(settings), before, self.losses)
         if self.out and before:
             refuse_other_settings(self.out, before, self.config)
 
