@@ -1,7 +1,7 @@
 """Score a trained model, or any method's features, on a dataset's test split."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,8 @@ def _parser() -> ArgumentParser:
         "--data", type=Path, metavar="ROOT", required=True, help="the dataset's folder, or its CSV file"
     )
     parser.add_argument("--trial", type=int, metavar="N", help="RegDB's split (default: the model's, or 1)")
-    parser.add_argument("--flip", action="store_true", help="average each embedding with its mirror's")
+    flip = "average each embedding with its mirror's (default: as the model's run did)"
+    parser.add_argument("--flip", action=BooleanOptionalAction, help=flip)
     parser.add_argument("--rerank", action="store_true", help="apply k-reciprocal re-ranking")
     parser.add_argument("--save-features", type=Path, metavar="FILE", help="keep the embeddings in a new .npz")
     parser.add_argument(
@@ -77,7 +78,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         check_folder(args.figures)
     device = hardware.pick_device(args.device)
     hardware.keep_freed_memory()
-    encoder = Encoder.load(args.model, args.device, flip=args.flip) if args.model else None
+    encoder = Encoder.load(args.model, args.device) if args.model else None
+    if encoder:
+        encoder = encoder.with_flip(encoder.model.test_flip if args.flip is None else args.flip)
     model = encoder.model if encoder and isinstance(encoder.model, SavedModel) else None
     if args.calibrate and not model:
         raise UserError("--calibrate cannot change an export: calibrate its run, and export that again")

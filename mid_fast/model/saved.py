@@ -65,6 +65,11 @@ class SavedModel:
         """The split of RegDB that it trained on, if it trained on RegDB."""
         return self.config.trial
 
+    @property
+    def test_flip(self) -> bool:
+        """Whether its run was scored with mirror images too."""
+        return self.config.test_flip
+
     def part(self, prefix: str) -> dict[str, Tensor]:
         """The tensors under that prefix, without it."""
         return {k.removeprefix(f"{prefix}."): v for k, v in self.tensors.items() if k.startswith(f"{prefix}.")}

@@ -2,7 +2,9 @@
 
 import copy
 import os
+import threading
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -23,11 +25,12 @@ from mid_fast.serving.exported import Embedder, Export, export_file
 from mid_fast.settings.modality import MODALITIES, modality_index
 
 _PIXELS_IN_A_BATCH = {"cpu": 1 << 16, "cuda": 1 << 22}  # on a CPU, few enough for the maps to stay in the cache
+_GPU_TURN = threading.Lock()  # the TF32 switches are the process's, so one thread would undo another's
 
 
 @torch.inference_mode()
 def _run_in_torch(network: FoldedNetwork, device: torch.device, pixels: np.ndarray) -> np.ndarray:
-    with exact_float32(device):
+    with _GPU_TURN if device.type == "cuda" else nullcontext(), exact_float32(device):
         return network(torch.from_numpy(pixels).to(device)).cpu().numpy()
 
 
@@ -95,11 +98,11 @@ class Encoder:
         """The model's. It was made without `flip`, and so says nothing of embeddings that have it."""
         return {} if self.flip else self.model.calibration
 
-    def without_flip(self) -> "Encoder":
-        """The same networks, as a search uses them."""
-        plain = copy.copy(self)
-        plain.flip = False
-        return plain
+    def with_flip(self, flip: bool) -> "Encoder":
+        """The same networks, with or without `flip`."""
+        other = copy.copy(self)
+        other.flip = flip
+        return other
 
     def encode(self, images: Iterable[ImageLike], modality: str) -> np.ndarray:
         """Embeds images of one modality.

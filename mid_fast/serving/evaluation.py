@@ -99,7 +99,7 @@ def score_encoder(held_out: EvaluationSet, encoder: Encoder, pixels: PixelSource
     """The caller must have checked that the model has not trained on these people."""
 
     def without_flip(samples: list[Sample]) -> np.ndarray:
-        return embed(encoder.without_flip(), samples, pixels)
+        return embed(encoder.with_flip(False), samples, pixels)
 
     features = embed(encoder, held_out.protocol.samples, pixels)
     scored = score_features(held_out, features, encoder.device, rerank, without_flip if encoder.flip else None)

@@ -51,6 +51,7 @@ class Export:
     trained_on: list[Record]
     adapted_to: str
     calibration: Calibration
+    test_flip: bool
 
     @classmethod
     def open(cls, folder: Path) -> "Export":
@@ -79,6 +80,7 @@ class Export:
         details = json.loads(metadata["mid_fast"])
         if (version := details.pop("format_version")) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}; upgrade mid_fast to open it")
+        details["test_flip"] = metadata.get("test_flip") == "true"
         size, dimensions = (int(metadata["height"]), int(metadata["width"])), int(metadata["dimensions"])
         return cls({modality: session}, metadata["precision"], metadata["model"], size, dimensions, **details)
 
@@ -96,6 +98,7 @@ class Export:
             "height": str(self.size[0]),
             "width": str(self.size[1]),
             "dimensions": str(self.dimensions),
+            "test_flip": json.dumps(self.test_flip),
             "mid_fast": json.dumps({"format_version": FORMAT_VERSION, **details}),
         }
 

@@ -2,12 +2,13 @@
 
 import logging
 import warnings
+from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from mid_fast.data.images import load_pixels
 from mid_fast.data.provenance import without_names
@@ -20,6 +21,12 @@ from mid_fast.serving.exported import INPUT, OUTPUT, Export, export_file
 from mid_fast.settings.modality import MODALITIES
 
 LEAST_COSINE = 0.9999
+# Another site's images may be much darker or brighter than any that an export was made with.
+LIGHTINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "as they are": lambda pixels: pixels,
+    "darker": lambda pixels: pixels // 2,
+    "brighter": lambda pixels: pixels // 2 + 128,
+}
 
 Models = dict[str, bytes]  # ONNX, by modality, and as yet without metadata
 
@@ -36,7 +43,8 @@ def check_folder(folder: Path) -> None:
 def in_float32(model: SavedModel) -> tuple[Models, Export, float]:
     """The ONNX models, the export that runs them, and their lowest cosine to the encoder."""
     models, facts = _converted(model), (model.digest, model.size, model.dimensions, model.epoch, model.trial)
-    export = Export({}, "float32", *facts, without_names(model.trained_on), model.adapted_to, model.calibration)
+    records = without_names(model.trained_on)
+    export = Export({}, "float32", *facts, records, model.adapted_to, model.calibration, model.test_flip)
     export, encoder = export.running(models), Encoder(model, "cpu")
     cosines = {modality: _lowest_cosine(Encoder(export), encoder, modality) for modality in MODALITIES}
     for modality, cosine in cosines.items():
@@ -93,8 +101,8 @@ def _converted(model: SavedModel) -> Models:
 
 def _lowest_cosine(exported: Encoder, encoder: Encoder, modality: str) -> float:
     rng, cosines = np.random.default_rng(0), []
-    for batch in 1, 3:
+    for batch, lit in product((1, 3), LIGHTINGS.values()):
         blotches = rng.integers(256, size=(batch, 12, 6, 3), dtype=np.uint8)  # more like a crop than noise is
-        pixels = [load_pixels(Image.fromarray(image), encoder.size) for image in blotches]
+        pixels = [load_pixels(image, encoder.size) for image in lit(blotches)]
         cosines += (exported.encode_pixels(pixels, modality) * encoder.encode_pixels(pixels, modality)).sum(1).tolist()
     return float(np.min(cosines))
