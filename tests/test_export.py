@@ -10,8 +10,9 @@ import pytest
 from mid_fast import Encoder, Gallery, UserError, evaluate, export, index, search
 from mid_fast.model.saved import SavedModel
 from mid_fast.serving import onnx_export, quantisation
+from mid_fast.serving.exported import Export
 from mid_fast.settings.modality import MODALITIES
-from tests.helpers import ROOT, random_pixels, read_json
+from tests.helpers import ROOT, random_pixels, read_json, train
 
 onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -123,10 +124,38 @@ def test_int8_is_calibrated_on_training_images_and_has_its_own_indexes(run, peop
         Gallery(tmp_path / "index", full)
 
 
-def test_int8_that_loses_more_than_a_point_is_refused(run, people, tmp_path, monkeypatch, traced_once):
-    quantise = quantisation.quantised_model
-    grey = np.full((1, 32, 16, 3), (124, 116, 104), np.uint8)  # its ranges are so narrow that real images are clipped
-    monkeypatch.setattr(quantisation, "quantised_model", lambda model, pixels: quantise(model, grey))
-    with pytest.raises(UserError, match=r"mAP of \w+ falls from .* nothing was written"):
+@pytest.mark.parametrize(("brightest", "where"), [(255, ", which"), (127, " on darker copies")])
+def test_int8_that_loses_map_is_refused(brightest, where, run, people, tmp_path, monkeypatch, traced_once):
+    def faulty(self, modality, embedder=Export.embedder):
+        """In 8 bits, it sees only noise in a batch that is no brighter than that."""
+        embed, limit = embedder(self, modality), brightest if self.precision == "int8" else -1
+        return lambda pixels: embed(random_pixels(len(pixels)) if int(pixels.max()) <= limit else pixels)
+
+    monkeypatch.setattr(quantisation, "quantised_model", lambda model, pixels: model)
+    monkeypatch.setattr(Export, "embedder", faulty)
+    with pytest.raises(UserError, match=rf"mAP of \w+ falls from [\d.]+ to [\d.]+{where}.* nothing was written"):
         call(export, "--model", run, "--out", tmp_path, "--int8", "--data", people)
     assert not any(tmp_path.iterdir())
+
+
+def test_evaluate_repeats_a_runs_own_scores_with_its_flip(run, people, tmp_path, capsys, traced_once):
+    def scores(*arguments):
+        capsys.readouterr()
+        call(evaluate, "--data", people, "--json", "--model", *arguments)
+        metrics = json.loads(capsys.readouterr().out)
+        return metrics["flip"], [round(result["mAP"], 4) for result in metrics["results"].values()]
+
+    flipped = train(people, tmp_path / "flipped", "--test_flip", "true")  # the same weights as `run`
+    call(export, "--model", flipped, "--out", tmp_path / "onnx")
+    own, plain = (
+        [round(r["mAP"], 4) for r in read_json(each / "metrics.json")["results"].values()] for each in (flipped, run)
+    )
+    assert scores(flipped) == scores(tmp_path / "onnx") == (True, own) and own != plain
+    assert scores(flipped, "--no-flip") == (False, plain)
+
+
+def test_int8_calibrated_on_pale_images_does_not_clip_dark_ones(models, run):
+    pale, dark = random_pixels(16) // 2 + 100, random_pixels(8) // 4
+    session = runtime.InferenceSession(quantisation.quantised_model(models["visible"], pale))
+    narrow, full = session.run(None, {"pixels": dark})[0], Encoder.load(run, "cpu").encode(dark, "visible")
+    assert (narrow * full).sum(1).mean() > 0.97

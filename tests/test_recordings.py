@@ -1,5 +1,7 @@
 """Recordings as cameras really write them: each track has its own frames and times."""
 
+import sqlite3
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -175,6 +177,22 @@ def test_a_video_added_again_keeps_what_was_said_and_what_was_forgotten(gallery,
     write_footage(moved)
     with pytest.raises(UserError, match=r"has changed.*give --start again"):
         gallery.add(moved, boxes=boxes)
+
+
+def test_a_video_of_version_3_keeps_its_start_and_its_numbered_camera(encoder, tmp_path):
+    video, start = write_footage(tmp_path / "a.mp4"), datetime(2027, 1, 2)
+    Gallery(path := tmp_path / "index", encoder).add(video, boxes=video.with_suffix(".txt"), start=start)
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript("""
+            DROP TABLE forgotten; PRAGMA user_version = 3;
+            UPDATE entries SET details = json_remove(details || '', '$[11]', '$[10]', '$[9]');
+            UPDATE entries SET details = CAST(json_set(details, '$[1]', 3) AS BLOB)
+        """)
+    gallery = Gallery(path, encoder)
+    before = times(gallery)
+    assert_shows_what_a_tracker_saw(gallery, video)
+    gallery.add(video, boxes=video.with_suffix(".txt"))
+    assert times(gallery) == before and {(e.camera, e.began) for e in gallery.entries()} == {("3", start)}
 
 
 def sample(name):

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from mid_fast.scoring.results import Metrics
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.evaluation import EvaluationSet, Scored, score_encoder
 from mid_fast.serving.exported import INPUT, Export
-from mid_fast.serving.onnx_export import Models
+from mid_fast.serving.onnx_export import LIGHTINGS, Models
 from mid_fast.settings.modality import MODALITIES
 
 MOST_MAP_LOST = 1.0  # points, in any setting
@@ -46,6 +46,15 @@ def training_pixels(held_out: EvaluationSet, size: tuple[int, int]) -> dict[str,
     return pixels
 
 
+def _range_of(model: Any, name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The extremes of the normalised images, from a black and a white one."""
+    from onnx.reference import ReferenceEvaluator
+
+    black_and_white = np.stack([np.full(shape, level, np.uint8) for level in (0, 255)])
+    values: Any = ReferenceEvaluator(model).run([name], {INPUT: black_and_white})
+    return np.array(values[0].min()), np.array(values[0].max())
+
+
 def quantised_model(content: bytes, pixels: np.ndarray) -> bytes:
     """The backbone in 8 bits. The pooling and the head stay in float32, since they cost little."""
     import onnx
@@ -54,6 +63,10 @@ def quantised_model(content: bytes, pixels: np.ndarray) -> bytes:
     model = onnx.load_from_string(content)
     nodes = list(model.graph.node)
     head = max(place for place, node in enumerate(nodes) if node.op_type == "ReduceSum")
+    # The other ranges are the extremes that calibration sees, but the input's must hold any site's pixels.
+    images = next(node for node in nodes if node.op_type == "Conv").input[0]
+    darkest, brightest = _range_of(model, images, pixels.shape[1:])
+    pixels = np.concatenate([lit(pixels) for lit in LIGHTINGS.values()])
     batches = ({INPUT: pixels[start : start + _BATCH]} for start in range(0, len(pixels), _BATCH))
     root, disabled = logging.getLogger(), logging.root.manager.disable
     handlers = root.handlers[:]
@@ -69,12 +82,26 @@ def quantised_model(content: bytes, pixels: np.ndarray) -> bytes:
                 activation_type=QuantType.QUInt8,
                 per_channel=True,
                 reduce_range=True,  # full weights saturate on a CPU without VNNI, which the check here would not show
-                extra_options={"CalibMovingAverage": True},  # the mean of the batches' ranges, unmoved by one outlier
+                extra_options={"TensorQuantOverrides": {images: [{"rmin": darkest, "rmax": brightest}]}},
             )
             return path.read_bytes()
     finally:
         logging.disable(disabled)
         root.handlers[:] = handlers
+
+
+def _scored(held_out: EvaluationSet, export: Export, lighting: str) -> Scored:
+    pixels = held_out.from_files(export.size)
+    return score_encoder(held_out, Encoder(export), lambda paths: map(LIGHTINGS[lighting], pixels(paths)))
+
+
+def _refuse_loss(before: Scored, after: Scored, most: float, where: str = "") -> None:
+    for setting, result in before.metrics["results"].items():
+        if result["mAP"] - (now := after.metrics["results"][setting]["mAP"]) > most:
+            raise UserError(
+                f"in 8 bits, the mAP of {setting} falls from {result['mAP']:.2f} to {now:.2f}{where}, which is more "
+                f"than the {most:g} allowed; nothing was written. Export without --int8"
+            )
 
 
 def quantised(
@@ -84,13 +111,10 @@ def quantised(
     narrow = {modality: quantised_model(model, pixels[modality]) for modality, model in models.items()}
     # Its embeddings are near the model's and not equal, so it gets indexes and thresholds of its own.
     digest = f"{export.digest}+int8-{hashlib.sha256(b''.join(narrow.values())).hexdigest()[:16]}"
-    export = replace(export, precision="int8", digest=digest).running(narrow)
-    after = score_encoder(held_out, Encoder(export), held_out.from_files(export.size))
-    for setting, result in before.metrics["results"].items():
-        if result["mAP"] - (now := after.metrics["results"][setting]["mAP"]) > MOST_MAP_LOST:
-            raise UserError(
-                f"in 8 bits, the mAP of {setting} falls from {result['mAP']:.2f} to {now:.2f}, which is more than "
-                f"{MOST_MAP_LOST:g} point; nothing was written. Export without --int8"
-            )
+    int8, (plain, *altered) = replace(export, precision="int8", digest=digest).running(narrow), LIGHTINGS
+    _refuse_loss(before, after := _scored(held_out, int8, plain), MOST_MAP_LOST)
+    for lighting in altered:  # these have half the contrast, and so twice the rounding error
+        scores = (_scored(held_out, each, lighting) for each in (export, int8))
+        _refuse_loss(next(scores), next(scores), 2 * MOST_MAP_LOST, f" on {lighting} copies of the test images")
     cosine = float((before.features * after.features).sum(1).mean())
-    return Quantised(narrow, replace(export, calibration=after.calibration), after.metrics, cosine)
+    return Quantised(narrow, replace(int8, calibration=after.calibration), after.metrics, cosine)
