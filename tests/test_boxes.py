@@ -102,6 +102,7 @@ REFUSED = {
         {"format": "mot"},
         "says --box-format xyxy",
     ),
+    "a bad first row": ("x1,y1,x2,y2,id,frame\nn/a,1,9,9,1,1\n1,1,9,9,1,2", {}, "line 2: expected"),
     "no frames": ("x_min,y_min,x_max,y_max,class_id,confidence,tracker_id\n1,1,9,9,0,1,1", {}, "must be a frame"),
     "cars alone": (after(0.8, 2, -1, rows=CARS), {}, "classes 2. Say with --classes"),
     "classes of its own": (after(1, 1, 1) + after(1, 2, 1, rows=CARS), {}, "classes 1, 2. Say with --classes"),

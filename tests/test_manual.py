@@ -40,7 +40,7 @@ def test_the_example_of_the_ops_page():
     assert names["night"].allclose(names["both"][8:], atol=1e-5)
 
 
-ENGINEERS_PAGES = "guide.md", "search.md", "deploying.md"
+ENGINEERS_PAGES = "guide.md", "search.md", "footage.md", "deploying.md"
 # Runs the pages' commands in one process, which saves importing torch for each. The tiny model's mAP is noise.
 SHELL = """
 import runpy, shlex, sys

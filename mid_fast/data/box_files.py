@@ -149,7 +149,7 @@ def _rows(path: Path) -> tuple[np.ndarray, _Header | None]:
                 )
                 raise UserError(f"{path}, line {number}: there is no frame {row[FRAME]:.0f}. {advice}")
             values.extend(row)
-        elif not values and math.isnan(_number("".join(cells[:1]))):  # a title or a header
+        elif not values and np.isnan([_number(cell) for cell in (cells if header else cells[:1])]).all():  # a title
             header = _header(cells, f"{path}, line {number}") or header
         elif not comment and "".join(cells).strip():
             raise UserError(f"{path}, line {number}: {fault}")

@@ -176,7 +176,7 @@ class IndexFile(Database):
 
     def census(self, modality: str, slots: range) -> Census:
         """Counts that modality's entries in those slots."""
-        columns = "count(*), ifnull(sum(track), 0), sum(slot * vector % 1000003), max(slot)"
+        columns = "count(*), ifnull(sum(track), 0), sum(slot * vector & 0xFFFFF), max(slot)"
         ((entries, tracks, checksum, last),) = self._of_modality(columns, modality, slots)
         return Census(entries, tracks, (checksum, *self.rows("SELECT id, details FROM entries WHERE slot = ?", [last])))
 

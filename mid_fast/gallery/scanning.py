@@ -18,6 +18,7 @@ from mid_fast.gallery.entries import Entry, depth, later, stamp_of
 from mid_fast.gallery.sources import embed_listed
 from mid_fast.gallery.tracks import Boxes, embed_footage
 from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.files import file_stamp
 from mid_fast.serving.encoder import Encoder
 from mid_fast.settings.modality import MODALITIES
 
@@ -127,17 +128,19 @@ def _listed(source: Path, known: dict[str, Entry], tracks: bool, others: list[st
     owners: dict[str, str | None] = {}  # the folder of frames or the track that a folder is part of
     names: dict[str, list[str]] = defaultdict(list)
     for file in image_files(source, others):
-        if (folder := _parent(file)) not in owners:
+        if (folder := _parent(file)) not in owners and (frames or of_tracks):
             outwards = [folder, *map(str, PurePath(folder).parents)][: max(depth(folder) - depth(source) + 1, 0)]
             owners[folder] = next((f for f in outwards if f in frames or _parent(f) in of_tracks), None)
-        if (owner := owners[folder]) is None and tracks and file not in known:
+        if (owner := owners.get(folder)) is None and tracks and file not in known:
             others.append(os.path.relpath(file, source))
         elif owner is None:
             names[file] = []
         elif owner not in frames:
             names[owner].append(file.removeprefix(f"{owner}/"))
     return {
-        path: Entry(path, "", "folder" if files else "image", path, frames=files, stamp=stamp_of(path))
+        path: Entry(path, "", "folder", path, frames=files, stamp=stamp_of(path))
+        if files
+        else Entry(path, "", "image", path, stamp=list(file_stamp(path)))
         for path, files in names.items()
     }
 
@@ -154,12 +157,12 @@ def scan_images(change: Change, encoder: Encoder, source: Path, tracks: bool, la
     listed = _listed(source, known, tracks, others)
     report_passed_over(source, others)
     kept_out = change.kept_out((entry for id, entry in listed.items() if id not in known), source)
-    around = Neighbourhood(entry for entry in known.values() if entry.kind != "footage")
+    around = Neighbourhood(e for e in known.values() if e.kind != "footage") if listed.keys() - known else None
     scope = depth(source) if labels.camera or labels.stated(None) else 0
 
     kept, wanted = {}, defaultdict(list)
     for id, entry in listed.items():
-        told = Told.of(old) if (old := known.get(id)) else around.told(id)
+        told = Told.of(old) if (old := known.get(id)) else around.told(id) if around else Told()
         stated, own_scope = labels.stated(told.modality), max(scope, told.scope)
         if old and _still_holds(old, entry, stated):
             kept[id] = old
