@@ -7,20 +7,18 @@ the query's own person taken out of that gallery, in which any entry is above th
 """
 
 import argparse
+import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 from tabulate import tabulate
 
-from mid_fast import Encoder
+from mid_fast import Encoder, adapt
 from mid_fast.data.layouts import open_dataset
 from mid_fast.model.saved import SavedModel
 from mid_fast.scoring.calibration import TooLittleData, calibrate, pair_name, threshold
-from mid_fast.serving.adaptation import adapted
 from mid_fast.serving.evaluation import EvaluationSet, evaluate
 
-CPU = torch.device("cpu")
 # The shares of the people that calibrate and that fill the gallery, and whether each is one entry, as a track is.
 CASES = (1 / 2, 1 / 4, False), (1 / 2, 1 / 2, False), (2 / 5, 3 / 5, False), (1 / 2, 1 / 2, True)
 
@@ -72,9 +70,9 @@ def main():
     model, dataset = SavedModel.load(args.model), open_dataset(args.data)
     metrics, features, _ = evaluate(EvaluationSet.open(args.data), Encoder(model, "cpu"))
     print(thresholds_table(dataset.test(), features, args.rate, args.splits))
-    after = evaluate(
-        EvaluationSet.open(args.data), Encoder(adapted(model, [dataset.root / "test"], None, CPU), "cpu")
-    ).metrics
+    with tempfile.TemporaryDirectory() as folder:
+        adapt.main([*map(str, ["--model", args.model, "--images", dataset.root / "test", "--out", folder])])
+        after = evaluate(EvaluationSet.open(args.data), Encoder.load(folder, "cpu")).metrics
     for setting, result in metrics["results"].items():
         print(
             f"{setting}: mAP {result['mAP']:.1f}, and {after['results'][setting]['mAP']:.1f} adapted to the test images"

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from mid_fast import Encoder, UserError, evaluate
-from mid_fast.data.listing import is_sheet
+from mid_fast.data.sheets import is_sheet
 from mid_fast.reporting.figures import bases, charts, pictures
 from mid_fast.reporting.figures.subject import Subject
 from mid_fast.serving import evaluation
