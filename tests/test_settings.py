@@ -27,7 +27,7 @@ def test_a_benchmark_gets_its_own_recipe_under_any_override(tmp_path):
     config = resolved("as_printed", data=data, seed=3)
     assert (config.lr, config.epochs, config.norm, config.seed) == (0.05, 60, "shared", 3)
     assert departures(config) == []
-    assert len(departures(resolved(data=data))) == 5
+    assert len(departures(resolved(data=data))) == 7
     assert resolved("regdb_plus", data=data).average == 0.99 != resolved("plus", data=data).average
     assert resolved("small", data=data).backbone == "resnet18"
 

@@ -4,3 +4,5 @@ triplet_reduction: sum
 norm: shared
 bases: 6
 stem_bases: 6
+backbone_rate: 1
+warmup_epochs: 0
