@@ -57,6 +57,7 @@ def _curves(log: list[dict[str, Any]], extra_losses: Sequence[str], agent: bool)
             ("Agent losses", "Eq. 9 and Eq. 10.", of("actor_loss", "critic_loss")),
             ("Reward", "What a mixed image adds, and the share of pairs with any reward.", of("reward", "rewarded")),
             ("Visible share", "The actor's mean choice for each region, from the top down.", {**shares}),
+            ("Spread of the ratios", "Their standard deviation over a batch's pairs.", of("ratio_std")),
         ]
     for title, caption, lines in curves:
         if all(lines.values()):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mid_fast.data.layouts import Sample
@@ -48,6 +49,8 @@ def load_checkpoint(run: Path) -> tuple[dict[str, Tensor], Progress]:
     tensors, header = tensorfile.load(run / CHECKPOINT_FILE, "checkpoint")
     if header["format_version"] < 3:
         header["progress"]["processes"] = header["progress"].pop("ranks")
+    if header["format_version"] < 4:  # its totals lack `ratio_std`
+        tensors["totals"] = torch.cat([tensors["totals"][:7], tensors["totals"].new_zeros(1), tensors["totals"][7:]])
     return tensors, Progress(**header["progress"])
 
 

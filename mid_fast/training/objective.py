@@ -14,7 +14,7 @@ from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED, PAIR
 
 # What a step reports, followed by each region's mean ratio.
-READINGS = "identity_loss", "triplet_loss", "actor_loss", "critic_loss", "reward", "rewarded", "spread"
+READINGS = "identity_loss", "triplet_loss", "actor_loss", "critic_loss", "reward", "rewarded", "spread", "ratio_std"
 
 
 class Outcome(NamedTuple):
@@ -66,5 +66,5 @@ class Objective(nn.Module):
 
         losses = torch.stack([identity_loss, triplet_loss, actor_loss, critic_loss])
         spread = F.normalize(descriptors[: len(labels)]).var(0).sum()  # 0 when all images look alike to the network
-        signals = torch.stack([reward.mean(), (reward != 0).float().mean(), spread])
+        signals = torch.stack([reward.mean(), (reward != 0).float().mean(), spread, policy.std(0).mean()])
         return Outcome(losses.sum(), torch.cat([losses.detach(), signals, policy.mean(0)]), features, logits)
