@@ -22,6 +22,7 @@ VARIANTS = {
     "own norms without mixup": BOTTLENECKS | {"mixup": "none"},
     "all decomposed": {"blocks": (1, 1, 1, 1), "n_d": 5, "regions": 5},
     "stem only, fixed": {"n_d": 1, "mixup": "fixed", "regions": 7},
+    "regional agent": {"agent_pooling": "regional", "regions": 3},
     "no late stage": {"backbone": "resnet50", "blocks": (1, 2)},
     "ragged": BOTTLENECKS | {"channels": 5, "height": 37, "width": 19, "agent_channels": 3},
     **{f"n_d {n_d}": {"backbone": "resnet50", "blocks": (1, 1, 1, 1), "n_d": n_d} for n_d in (0, 1, 2, 4, 5)},

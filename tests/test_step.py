@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -147,6 +148,23 @@ def test_the_agent_finds_the_best_ratio_of_a_toy_task():
         sum(agent.losses(state, logits, action, -(action - best).square().sum(1), Eager())).backward()
         adam.step()
     assert (logits.sigmoid() - best).abs().mean() < 0.06  # always answering 0.5 is off by 0.25
+
+
+def test_a_regional_agent_takes_a_blank_region_from_the_other_image():
+    agent = Agent(2, tiny_config(regions=3, agent_channels=32, agent_pooling="regional"))
+    optimiser = torch.optim.Adam(
+        [{"params": agent.actor.parameters(), "lr": 1e-3}, {"params": agent.critic.parameters(), "lr": 3e-3}]
+    )
+    for _ in range(300):
+        blank = F.one_hot(torch.randint(6, (32,)), 6).view(32, 2, 3).float()  # pair, modality, region
+        maps = (1 - blank.transpose(0, 1)).reshape(64, 1, 3, 1).repeat_interleave(3, 2) * (1 + torch.rand(64, 2, 9, 2))
+        state = agent.state(maps, Eager())
+        logits = agent.logits(state, Eager())
+        action, sign = (logits.detach() + torch.randn(32, 3)).sigmoid(), blank[:, 1] - blank[:, 0]
+        sum(agent.losses(state, logits, action, (sign * (action - 0.5)).sum(1), Eager())).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    assert (sign * logits).sum(1).sigmoid().min() > 0.9
 
 
 @pytest.mark.parametrize("hold", [True, False])

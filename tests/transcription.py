@@ -70,11 +70,18 @@ def head(w, maps, stripes):
     return (f * w["network.head.norm.weight"] + w["network.head.norm.bias"]).chunk(len(parts), 1)
 
 
-def branch(w, name, state, action=None):
-    x = conv_norm(w, f"agent.{name}.unit", {0: state})[0].relu().mean((2, 3))
-    x = x if action is None else torch.cat([x, 8 * action - 4], 1)
-    x = F.linear(x, w[f"agent.{name}.linear.0.weight"], w[f"agent.{name}.linear.0.bias"]).relu()
-    return F.linear(x, w[f"agent.{name}.linear.2.weight"], w[f"agent.{name}.linear.2.bias"])
+def branch(w, config, name, state, action=None):
+    def layers(x, action):
+        x = x if action is None else torch.cat([x, 8 * action - 4], 1)
+        x = F.linear(x, w[f"agent.{name}.linear.0.weight"], w[f"agent.{name}.linear.0.bias"]).relu()
+        return F.linear(x, w[f"agent.{name}.linear.2.weight"], w[f"agent.{name}.linear.2.bias"])
+
+    maps = conv_norm(w, f"agent.{name}.unit", {0: state})[0].relu()
+    if config.agent_pooling == "global":
+        return layers(maps.mean((2, 3)), action)
+    regions = F.adaptive_avg_pool2d(maps, (config.regions, 1))[..., 0].unbind(2)
+    each = [layers(x, None if action is None else action[:, g, None]) for g, x in enumerate(regions)]
+    return torch.cat(each, 1) if action is None else sum(each)
 
 
 def identity_loss(logits, labels):
@@ -102,7 +109,7 @@ def step_losses(w, config, images, labels, chance):
     runs, ratios = early(w, config, {0: rgb, 1: ir}), chance
     if config.mixup == "agent":
         state = torch.cat([runs[0], runs[1]], 1).detach()
-        logits = branch(w, "actor", state)
+        logits = branch(w, config, "actor", state)
         ratios = (logits + chance).sigmoid().detach()
     if config.mixup != "none":
         mix = torch.empty_like(rgb)
@@ -128,5 +135,5 @@ def step_losses(w, config, images, labels, chance):
     descriptors = torch.cat(parts, 1).detach().unflatten(0, (3, -1))
     reward = reward_by_the_equations(descriptors, labels, config.instances, False, False)
     target = reward if config.reward_per == "pair" else reward.mean()
-    critic = ((branch(w, "critic", state, ratios)[:, 0] - target) ** 2).mean()
-    return identity, triplet, -branch(w, "critic", state, logits.sigmoid()).mean(), critic
+    critic = ((branch(w, config, "critic", state, ratios)[:, 0] - target) ** 2).mean()
+    return identity, triplet, -branch(w, config, "critic", state, logits.sigmoid()).mean(), critic

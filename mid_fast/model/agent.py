@@ -13,7 +13,10 @@ from mid_fast.settings.groups import MixupSettings
 
 
 class State(NamedTuple):
-    """[F_rgb; F_ir] after each half of the agent's own convolution, norm, ReLU and pooling: (b, width) each."""
+    """[F_rgb; F_ir] after each half of the agent's own convolution, norm, ReLU and pooling.
+
+    Each is (b, width) or, with regional pooling, (b·G, width).
+    """
 
     actor: Tensor
     critic: Tensor
@@ -38,7 +41,7 @@ class Half(nn.Module):
 def _critic_input(summary: Tensor, action: Tensor) -> Tensor:
     # Centred and stretched, the few ratios are not lost among the summary's features. Raw, the critic learns their
     # slope long before their curvature, and the actor overshoots.
-    return torch.cat([summary, 8 * (action - 0.5)], 1)
+    return torch.cat([summary, 8 * (action.reshape(len(summary), -1) - 0.5)], 1)
 
 
 class Agent(nn.Module):
@@ -47,28 +50,34 @@ class Agent(nn.Module):
     def __init__(self, map_channels: int, config: MixupSettings) -> None:
         super().__init__()
         self.config = config
-        self.actor = Half(2 * map_channels, config.agent_channels, 0, config.regions)
-        self.critic = Half(2 * map_channels, config.agent_channels, config.regions, 1)
+        # With regional pooling, all regions share the linear layers, and a pair's value is the sum of its regions'.
+        self._pools = config.regions if config.agent_pooling == "regional" else 1
+        self.actor = Half(2 * map_channels, config.agent_channels, 0, config.regions // self._pools)
+        self.critic = Half(2 * map_channels, config.agent_channels, config.regions // self._pools, 1)
 
     def state(self, pair_maps: Maps, backend: Backend[Maps]) -> State:
         """The maps are detached, so that the agent's losses never reach the network."""
-        return State(*backend.summaries([self.actor.unit, self.critic.unit], pair_maps))
+        return State(*backend.summaries([self.actor.unit, self.critic.unit], pair_maps, self._pools))
 
     def logits(self, state: State, backend: Backend[Maps]) -> Tensor:
         """Eq. 2 before its sigmoid: (b, G)."""
-        return backend.perceptron(state.actor, self.actor.layers).out
+        return backend.perceptron(state.actor, self.actor.layers).out.view(-1, self.config.regions)
+
+    def _value(self, summary: Tensor, action: Tensor, layers: Perceptron, backend: Backend[Maps]) -> Tensor:
+        values = backend.perceptron(_critic_input(summary, action), layers).out.view(len(action), -1)
+        return values.sum(1) if self._pools > 1 else values.squeeze(1)
 
     def losses(
         self, state: State, logits: Tensor, action: Tensor, reward: Tensor, backend: Backend[Maps]
     ) -> tuple[Tensor, Tensor]:
         """The actor's loss (Eq. 9) and the critic's (Eq. 10), given the `reward` that `action` earned."""
-        value = backend.perceptron(_critic_input(state.critic, action), self.critic.layers).out.squeeze(1)
+        value = self._value(state.critic, action, self.critic.layers, backend)
         target = reward if self.config.reward_per == "pair" else reward.mean().expand_as(reward)
         critic_loss = F.mse_loss(value, target.to(value.dtype))
 
         # The actor climbs a frozen critic.
         frozen = Perceptron(*(weight.detach() for weight in self.critic.layers))
-        actor_loss = -backend.perceptron(_critic_input(state.critic.detach(), logits.sigmoid()), frozen).out.mean()
+        actor_loss = -self._value(state.critic.detach(), logits.sigmoid(), frozen, backend).mean()
         if self.config.actor_anchor:
             actor_loss = actor_loss + self.config.actor_anchor * logits.square().mean()
         if self.config.hold_actor:

@@ -144,6 +144,8 @@ class MixupSettings:
     """The actor's Adam rate."""
     critic_lr: float = setting(1e-3, at_least(0))
     """The critic's Adam rate."""
+    agent_pooling: Literal["global", "regional"] = "global"
+    """Whether the agent sees the mean of the whole map (Eq. 2), or judges each region by that region's own mean."""
     agent_channels: int = setting(64, at_least(1))
     """Width of the actor and the critic."""
 

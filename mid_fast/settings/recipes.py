@@ -19,7 +19,8 @@ from mid_fast.settings.groups import GROUPS
 _RECIPES = Path(str(files("mid_fast.configs")))
 _OVERRIDES = _RECIPES / "overrides"
 _SETTINGS = {field.name for field in fields(Config)}
-_ADDED_SINCE_RELEASE = {"optimiser", "extra_losses"}  # a stored config.yaml may lack these
+# A stored config.yaml may lack these, whose defaults are what it ran with.
+_ADDED_SINCE_RELEASE = {"optimiser", "extra_losses", "descriptor", "holdout", "blend", "least_images", "agent_pooling"}
 
 
 def recipe_names() -> list[str]:

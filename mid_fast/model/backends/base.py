@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from mid_fast import ops
 from mid_fast.kernels.bundles import PerceptronOutput, Triplets
 from mid_fast.model.layers import ConvNorm
+from mid_fast.ops.gem import part_weights
 from mid_fast.ops.losses import identity_terms, triplet_terms
 from mid_fast.ops.perceptron import perceptron
 
@@ -20,6 +22,22 @@ class Branch(NamedTuple):
 
     unit: ConvNorm | None
     x: Any
+
+
+def region_means(x: Tensor, regions: int, dtype: torch.dtype) -> Tensor:
+    """(N, C, H, W) → (N·regions, C): the mean of each horizontal region, with an image's regions together."""
+    if regions == 1:
+        return x.mean((2, 3), dtype=dtype)
+    rows = x.sum(3, dtype=dtype).transpose(1, 2)
+    return (part_weights(x, regions)[:-1].to(dtype) @ rows).flatten(0, 1)
+
+
+def region_means_grad(grad: Tensor, x: Tensor, regions: int) -> Tensor:
+    """The gradient of `x`, as a view that repeats along the width."""
+    if regions == 1:
+        return (grad / x[0, 0].numel()).to(x.dtype)[..., None, None].expand(x.shape)
+    rows = part_weights(x, regions)[:-1].T.to(grad.dtype) @ grad.unflatten(0, (-1, regions))
+    return rows.to(x.dtype).transpose(1, 2)[..., None].expand(x.shape)
 
 
 class Backend(ABC, Generic[Maps]):
@@ -58,8 +76,8 @@ class Backend(ABC, Generic[Maps]):
         """`ops.gem_pool`."""
 
     @abstractmethod
-    def summaries(self, units: Sequence[ConvNorm], pair: Maps) -> list[Tensor]:
-        """For each unit, the mean over pixels of relu(unit([F_rgb; F_ir])). No gradient reaches `pair`."""
+    def summaries(self, units: Sequence[ConvNorm], pair: Maps, regions: int) -> list[Tensor]:
+        """For each unit, `region_means` of relu(unit([F_rgb; F_ir])). No gradient reaches `pair`."""
 
     # The rest of a step, here so that a baseline can put stock PyTorch in its place.
     def augment(self, *args: Any) -> Tensor:

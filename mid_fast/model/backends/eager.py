@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast import ops
-from mid_fast.model.backends.base import Backend, Branch
+from mid_fast.model.backends.base import Backend, Branch, region_means
 from mid_fast.model.layers import NORM_MOMENTUM, ConvNorm
 from mid_fast.ops.common import by_modality
 from mid_fast.ops.norm import torch_batch_norm
@@ -56,6 +56,6 @@ class Eager(Backend[Tensor]):
     def pooled(self, x: Tensor, stripes: int, p: float) -> Tensor:
         return ops.gem_pool(x, stripes, p)
 
-    def summaries(self, units: Sequence[ConvNorm], pair: Tensor) -> list[Tensor]:
+    def summaries(self, units: Sequence[ConvNorm], pair: Tensor, regions: int) -> list[Tensor]:
         state = torch.cat(pair.detach().chunk(2), 1)
-        return [self.activated(unit, state, PAIR).mean((2, 3), dtype=unit.affine.dtype) for unit in units]
+        return [region_means(self.activated(unit, state, PAIR), regions, unit.affine.dtype) for unit in units]

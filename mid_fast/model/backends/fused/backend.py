@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mid_fast.kernels.bundles import Bypass, Gate, Gated, Lowered, Moments, Normed, Term
-from mid_fast.model.backends.base import Backend, Branch
+from mid_fast.model.backends.base import Backend, Branch, region_means, region_means_grad
 from mid_fast.model.backends.fused.nodes import Join, Node
 from mid_fast.model.backends.fused.passes import Op, Passes, joined
 from mid_fast.model.backends.fused.tape import Tape, attached
@@ -203,7 +203,7 @@ class Fused(Backend[Node]):
         assert self._link is not None
         return attached(result, self._link, backward)
 
-    def summaries(self, units: Sequence[ConvNorm], pair: Node) -> list[Tensor]:
+    def summaries(self, units: Sequence[ConvNorm], pair: Node, regions: int) -> list[Tensor]:
         # One product for all the units, which reads the two halves of the batch where they lie.
         filters = torch.cat([unit.conv.filters(PAIR) for unit in units], 1)
         affine = torch.cat([unit.affine for unit in units], 2)
@@ -218,13 +218,12 @@ class Fused(Backend[Node]):
         out = Node(self._run, Gate(None, *y))
 
         def spread(grad: Tensor) -> None:
-            each = (grad / y.raw[0, 0].numel()).to(y.raw.dtype)
-            out.gradient = gated(each[..., None, None].expand(y.raw.shape), out.gate)
+            out.gradient = gated(region_means_grad(grad, y.raw, regions), out.gate)
 
         def backward() -> None:
             grad, d_affine = out.take_gradient()[:2]
             layer.add_gradients(conv_filter_grad(norm_input_grad(grad, y, d_affine), x, window, 1), d_affine)
 
         tape.record(backward)
-        means = norm_act(y, None).out.mean((2, 3), dtype=affine.dtype)
+        means = region_means(norm_act(y, None).out, regions, affine.dtype)
         return list(attached(means, tape.link(None), spread).chunk(len(units), 1))
