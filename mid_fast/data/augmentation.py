@@ -35,7 +35,7 @@ def draw_colour(config: Config, count: int, rng: np.random.Generator) -> np.ndar
 
     # Contrast pivots on mid-grey, where an inversion is a contrast of -1.
     contrast = 1 + config.contrast * rng.uniform(-1, 1, count)
-    contrast[~visible & (chance < config.invert)] *= -1
+    contrast[~visible & (chance < float(config.invert))] *= -1
     colour *= contrast[:, None, None]
     colour[:, :, 3] = (1 - contrast[:, None]) / 2
     return (colour * (1 + config.brightness * rng.uniform(-1, 1, (count, 1, 1)))).astype(np.float32)

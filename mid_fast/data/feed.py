@@ -5,6 +5,7 @@ replayed CUDA graph sees new numbers each time.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from mid_fast import ops
 from mid_fast.data.augmentation import draw_colour, draw_geometry
 from mid_fast.data.layouts import Sample
+from mid_fast.data.polarity import inversion_chance
 from mid_fast.data.sampler import Sampler
 from mid_fast.data.store import ImageStore
 from mid_fast.runtime import processes
@@ -27,8 +29,10 @@ class Feed:
     """Draws a step's batch with `load`, and turns it into the network's input with `inputs`."""
 
     def __init__(self, store: ImageStore, samples: list[Sample], config: Config, device: torch.device) -> None:
+        if config.invert == "auto":
+            config = replace(config, invert=inversion_chance(store, samples))
         self.config, self.device = config, device
-        self.sampler = Sampler(samples, config.identities, config.instances)
+        self.sampler = Sampler(samples, config.identities, config.instances, config.least_images)
         self._store, self._rows = store, store.rows(sample.path for sample in samples)
         self._norm = torch.tensor([PIXEL_MEAN, PIXEL_STD], device=device)
         self.resident = config.store == "device"

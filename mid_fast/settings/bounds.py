@@ -14,9 +14,9 @@ class Bounds(NamedTuple):
     words: str
     holds: Callable[[float], bool]
 
-    def admit(self, value: float | tuple[float, ...] | None) -> bool:
+    def admit(self, value: float | tuple[float, ...] | str | None) -> bool:
         """Whether a number, or each of a tuple's, is inside. NaN and infinity never are."""
-        numbers = value if isinstance(value, tuple) else () if value is None else (value,)
+        numbers = value if isinstance(value, tuple) else () if value is None or isinstance(value, str) else (value,)
         return all(-math.inf < number < math.inf and self.holds(number) for number in numbers)
 
 

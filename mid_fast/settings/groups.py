@@ -61,8 +61,8 @@ class AugmentationSettings:
     """Largest relative change of brightness."""
     contrast: float = setting(0.0, SHARE)
     """Largest relative change of contrast."""
-    invert: float = setting(0.0, SHARE)
-    """Chance that an infrared image's polarity is inverted; for thermal cameras."""
+    invert: float | Literal["auto"] = setting(0.0, SHARE)
+    """Chance that an infrared image is inverted. `auto` is 0.5 if the training images look thermal, and else 0."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +178,8 @@ class OptimiserSettings:
     """Length of the run."""
     steps_per_epoch: int | None = setting(None, at_least(1))
     """null is the larger modality's image count over P·K, rounded down, plus 1."""
+    least_images: int = setting(1, at_least(1))
+    """For that count, an identity has at least this many images. It lengthens a run on many people with few images."""
     optimiser: Literal["sgd", "adamw"] = "sgd"
     """The network's. Choosing `adamw` also takes the `lr` and `weight_decay` of that override, unless you give them."""
     lr: float = setting(0.02, POSITIVE)
