@@ -60,6 +60,7 @@ class Backbone(nn.Module):
 
         channels = config.channels
         self.blocks = nn.ModuleList([Stem(unit(0, config.stem_bases)(3, channels, 7, 2))])
+        self.stage_ends = [1]  # in blocks
         for stage, (count, stride) in enumerate(
             zip(config.layer_blocks, (1, 2, 2, config.last_stride), strict=False), 1
         ):
@@ -68,6 +69,7 @@ class Backbone(nn.Module):
                 block = Block(unit(stage, config.bases), channels, width, 1 if index else stride, bottleneck)
                 self.blocks.append(block)
                 channels = block.outputs
+            self.stage_ends.append(len(self.blocks))
             if stage == EARLY_STAGES - 1:
                 self.early_blocks, self.state_channels = len(self.blocks), channels
         self.channels = channels

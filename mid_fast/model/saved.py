@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ _HEADER = "epoch", "trained_on", "calibration", "adapted_to"
 
 @dataclass(frozen=True)
 class SavedModel:
-    """The `tensors` lie under `network.` and `agent.`, and an adapted model's statistics under each modality's name."""
+    """The `tensors` lie under `network.`, `descriptor.` and `agent.`, and adapted norms under a modality's name."""
 
     config: Config
     tensors: dict[str, Tensor]
@@ -58,7 +58,17 @@ class SavedModel:
     @property
     def dimensions(self) -> int:
         """The length of its embeddings."""
-        return (self.config.stripes + 1) * self.config.embedding
+        return len(self.descriptor["down"]) if self.descriptor else (self.config.stripes + 1) * self.config.embedding
+
+    @property
+    def descriptor(self) -> dict[str, Tensor]:
+        """The tensors of its `Descriptor`. With none, it embeds by its head."""
+        return self.part("descriptor")
+
+    def with_descriptor(self, tensors: dict[str, Tensor]) -> "SavedModel":
+        """This model, with that descriptor in place of its own."""
+        others = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("descriptor.")}
+        return replace(self, tensors=others | {f"descriptor.{name}": tensor for name, tensor in tensors.items()})
 
     @property
     def trial(self) -> int:
@@ -72,7 +82,7 @@ class SavedModel:
 
     def part(self, prefix: str) -> dict[str, Tensor]:
         """The tensors under that prefix, without it."""
-        return {k.removeprefix(f"{prefix}."): v for k, v in self.tensors.items() if k.startswith(f"{prefix}.")}
+        return tensorfile.under(self.tensors, prefix)
 
     @cached_property
     def network(self) -> Network:

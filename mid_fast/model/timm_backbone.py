@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -111,6 +111,15 @@ class Renormalise(nn.Module):
         return (images * self.scale + self.shift).to(images.dtype)
 
 
+class Stages(nn.ModuleList):
+    """A backbone in ordinary layers."""
+
+    def stages(self, x: Tensor) -> Iterator[Tensor]:
+        """Each stage's maps, from images."""
+        for stage in self:
+            yield (x := stage(x))
+
+
 class TimmBackbone(nn.Module):
     """Has the methods of `Backbone`. Its layers are timm's own, so it works only with a backend of plain tensors.
 
@@ -200,5 +209,6 @@ class TimmBackbone(nn.Module):
         return self._run(self._links[len(self._early_links) :], x, modalities)
 
     def for_modality(self, modality: int) -> nn.Module:
-        """A copy in ordinary layers, from images to the last maps."""
-        return plain_copy(nn.Sequential(self.renormalise, *self._sequence(self._links)), modality)
+        """A copy in ordinary layers, with the method `stages`."""
+        first, *others = (self._sequence(list(links)) for _, links in groupby(self._links, lambda link: link.stage))
+        return plain_copy(Stages([nn.Sequential(self.renormalise, *first), *others]), modality)

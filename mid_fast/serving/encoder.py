@@ -34,11 +34,24 @@ def _run_in_torch(network: FoldedNetwork, device: torch.device, pixels: np.ndarr
         return network(torch.from_numpy(pixels).to(device)).cpu().numpy()
 
 
+def target_for(model: SavedModel, device: torch.device, dtype: torch.dtype = torch.float32) -> Target:
+    """The fastest way to fold that model for that device."""
+    return Target(model.size, dtype, packed=device.type == "cpu" and dtype == torch.float32 and has_onednn())
+
+
+def batch_size(size: tuple[int, int], device: torch.device) -> int:
+    """For images of that size."""
+    return max(_PIXELS_IN_A_BATCH[device.type] // (size[0] * size[1]), 1)
+
+
 def _folded(model: SavedModel, device: torch.device, dtype: torch.dtype) -> list[Embedder]:
-    target = Target(model.size, dtype, packed=device.type == "cpu" and dtype == torch.float32 and has_onednn())
+    target = target_for(model, device, dtype)
     shared: dict[Any, Any] = {}
     with exact_float32(torch.device("cpu")):
-        networks = [FoldedNetwork(model.network_for(name), m, target, shared) for m, name in enumerate(MODALITIES)]
+        networks = [
+            FoldedNetwork(model.network_for(name), m, target, model.descriptor, shared)
+            for m, name in enumerate(MODALITIES)
+        ]
     return [partial(_run_in_torch, network.to(device), device) for network in networks]
 
 
@@ -70,7 +83,7 @@ class Encoder:
         else:
             self.device = pick_device(device)
             self._embedders = _folded(model, self.device, getattr(torch, precision))
-        self.batch_size = max(_PIXELS_IN_A_BATCH[self.device.type] // (self.size[0] * self.size[1]), 1)
+        self.batch_size = batch_size(self.size, self.device)
 
     @classmethod
     def load(

@@ -1,6 +1,7 @@
 """For inference: one modality's bases and norms, folded into a plain network that takes bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from mid_fast.kernels.bundles import EPS
 from mid_fast.model.backbone import Backbone
 from mid_fast.model.backends.base import Backend, Branch
 from mid_fast.model.backends.eager import Eager
+from mid_fast.model.descriptor import EDGES, HEAD, Descriptor, Edges, Stripes, Tensors, stage_name
 from mid_fast.model.layers import ConvNorm, MACDConv2d
-from mid_fast.model.network import Network
+from mid_fast.model.network import Network, PartHead
 from mid_fast.ops.gem import FLOOR, part_weights
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 
@@ -90,7 +92,7 @@ class Target(NamedTuple):
 
 
 class FoldedResNet(nn.Module):
-    """From images to the last maps. `done` lets the modalities share the convolutions in which they do not differ."""
+    """From images to maps. `done` lets the modalities share the convolutions in which they do not differ."""
 
     def __init__(self, backbone: Backbone, modality: int, target: Target, done: dict[Any, Any]) -> None:
         super().__init__()
@@ -104,49 +106,87 @@ class FoldedResNet(nn.Module):
         self.convolutions, self._backend = nn.ModuleList(() if target.packed else folded.values()), Folded(folded)
         # A list is no submodule, so the blocks lend their wiring and none of their weights.
         self._blocks, self._modalities = list(backbone.blocks), slice(modality, modality + 1)
+        self._stage_ends = backbone.stage_ends
 
-    def forward(self, images: Tensor) -> Tensor:
-        """(N, 3, H, W) → (N, C, H', W')."""
-        return self._backend.through(self._blocks, images, self._modalities)
+    def stages(self, images: Tensor) -> Iterator[Tensor]:
+        """Each stage's (N, C, H', W'). Use it before taking the next, which may overwrite it."""
+        x = images
+        for first, last in pairwise([0, *self._stage_ends]):
+            yield (x := self._backend.through(self._blocks[first:last], x, self._modalities))
 
 
-class FoldedNetwork(nn.Module):
-    """(N, H, W, 3) uint8 → (N, D) float32 of unit length. It uses no custom op, so it exports as it is."""
+class FoldedHead(nn.Module):
+    """`ops.gem_pool` and the head, in as few ops as they allow: from the last maps to (N, 1, D)."""
 
-    pixel_mean: Tensor
-    pixel_std: Tensor
     pooling: Tensor
     projection: Tensor
     bias: Tensor
 
+    def __init__(self, head: PartHead, maps: Tensor) -> None:
+        super().__init__()
+        norm = head.norm
+        assert norm.running_mean is not None and norm.running_var is not None
+        scale, self.p = norm.weight * (norm.running_var + norm.eps).rsqrt(), head.p
+        self.register_buffer("projection", head.projection * scale.view(head.stripes + 1, 1, -1))
+        self.register_buffer("bias", norm.bias - norm.running_mean * scale)
+        self.register_buffer("pooling", part_weights(maps.float(), head.stripes))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        rows = maps.permute(0, 2, 3, 1).float().clamp(min=FLOOR).pow(self.p).sum(2)
+        pooled = (self.pooling @ rows).pow(1 / self.p)
+        return ((pooled.transpose(0, 1) @ self.projection).transpose(0, 1).flatten(1) + self.bias)[:, None]
+
+
+class FoldedNetwork(nn.Module):
+    """(N, H, W, 3) uint8 → (N, D) float32 of unit length. It uses no custom op, so it exports as it is.
+
+    `parts` is a descriptor's tensors or, for fitting one, just the parts' names. With none, it embeds by its head.
+    """
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
     @torch.no_grad()
-    def __init__(self, network: Network, modality: int, target: Target, done: dict[Any, Any] | None = None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        modality: int,
+        target: Target,
+        parts: Tensors | Collection[str] = (),
+        done: dict[Any, Any] | None = None,
+    ) -> None:
         super().__init__()
         backbone, self.dtype = network.backbone, target.dtype
         if isinstance(backbone, Backbone):
-            self.backbone: nn.Module = FoldedResNet(backbone, modality, target, {} if done is None else done)
+            self.backbone: Any = FoldedResNet(backbone, modality, target, {} if done is None else done)
         else:
             self.backbone = backbone.for_modality(modality).to(target.dtype)
         # Repeated along a row of the image: an operand that is only three wide keeps a runtime from using vectors.
         self.register_buffer("pixel_mean", 255 * torch.tensor(PIXEL_MEAN).repeat(target.size[1], 1))
         self.register_buffer("pixel_std", 255 * torch.tensor(PIXEL_STD).repeat(target.size[1], 1))
+        self.descriptor = Descriptor(parts, modality) if parts and isinstance(parts, dict) else None
+        names = list(self.descriptor.parts) if self.descriptor else parts or [HEAD]
 
-        head, norm = network.head, network.head.norm
-        assert norm.running_mean is not None and norm.running_var is not None
-        scale, self.p = norm.weight * (norm.running_var + norm.eps).rsqrt(), head.p
-        self.register_buffer("projection", head.projection * scale.view(head.stripes + 1, 1, -1))
-        self.register_buffer("bias", norm.bias - norm.running_mean * scale)
-        self.eval()
-        # One blank image tells the size of the last maps, and leaves nothing to prepare for the first real one.
-        maps = self._maps(torch.zeros(1, *target.size, 3, dtype=torch.uint8))
-        self.register_buffer("pooling", part_weights(maps.float(), head.stripes))
+        # One blank image tells the sizes of the maps, and leaves nothing to prepare for the first real one.
+        self.pools = nn.ModuleDict({EDGES: Edges(*target.size)} if EDGES in names else {})
+        for number, maps in enumerate(self.eval()._stages(torch.zeros(1, *target.size, 3))):
+            if stage_name(number) in names:
+                self.pools[stage_name(number)] = Stripes(*maps.shape[2:])
+        if HEAD in names:
+            self.pools[HEAD] = FoldedHead(network.head, maps)
 
-    def _maps(self, pixels: Tensor) -> Tensor:
-        return self.backbone(((pixels.float() - self.pixel_mean) / self.pixel_std).to(self.dtype).permute(0, 3, 1, 2))
+    def _stages(self, pixels: Tensor) -> Iterator[Tensor]:
+        return self.backbone.stages(((pixels - self.pixel_mean) / self.pixel_std).to(self.dtype).permute(0, 3, 1, 2))
+
+    def parts(self, pixels: Tensor) -> Tensors:
+        """Each part, pooled to (N, S, C)."""
+        pixels, pooled = pixels.float(), {}
+        for number, maps in enumerate(self._stages(pixels)):
+            if (name := stage_name(number)) in self.pools:
+                pooled[name] = self.pools[name](maps)
+        return pooled | {name: self.pools[name](x) for name, x in ((HEAD, maps), (EDGES, pixels)) if name in self.pools}
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """`ops.gem_pool` and the head, in as few ops as they allow."""
-        rows = self._maps(pixels).permute(0, 2, 3, 1).float().clamp(min=FLOOR).pow(self.p).sum(2)
-        pooled = (self.pooling @ rows).pow(1 / self.p)
-        features = (pooled.transpose(0, 1) @ self.projection).transpose(0, 1).flatten(1) + self.bias
+        parts = self.parts(pixels)
+        features = self.descriptor(parts) if self.descriptor else parts[HEAD].flatten(1)
         return features / torch.linalg.vector_norm(features, dim=1, keepdim=True)
