@@ -28,6 +28,8 @@ LIGHTINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "brighter": lambda pixels: pixels // 2 + 128,
 }
 
+BACKBONE, _AFTER = "backbone/", ("pools", "descriptor")  # a prefix for nodes, and the modules that do not get it
+
 Models = dict[str, bytes]  # ONNX, by modality, and as yet without metadata
 
 
@@ -72,7 +74,8 @@ def _converted(model: SavedModel) -> Models:
     from onnxscript import optimizer
 
     networks = {
-        name: FoldedNetwork(model.network_for(name), m, Target(model.size)) for m, name in enumerate(MODALITIES)
+        name: FoldedNetwork(model.network_for(name), m, Target(model.size), model.descriptor)
+        for m, name in enumerate(MODALITIES)
     }
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists every torchvision op that it will not need
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -87,6 +90,8 @@ def _converted(model: SavedModel) -> Models:
             verbose=False,
         )
     for node in program.model.graph:
+        if not any(f"'{name}" in node.metadata_props.get("pkg.torch.onnx.name_scopes", "") for name in _AFTER):
+            node.name = f"{BACKBONE}{node.name}"
         node.metadata_props.clear()  # stack traces, with this machine's paths
     models, used = {}, program.model.graph.initializers.keys()
     for modality, network in networks.items():

@@ -15,7 +15,7 @@ from mid_fast.scoring.results import Metrics
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.evaluation import EvaluationSet, Scored, score_encoder
 from mid_fast.serving.exported import INPUT, Export
-from mid_fast.serving.onnx_export import LIGHTINGS, Models
+from mid_fast.serving.onnx_export import BACKBONE, LIGHTINGS, Models
 from mid_fast.settings.modality import MODALITIES
 
 MOST_MAP_LOST = 1.0  # points, in any setting
@@ -56,13 +56,12 @@ def _range_of(model: Any, name: str, shape: tuple[int, ...]) -> tuple[np.ndarray
 
 
 def quantised_model(content: bytes, pixels: np.ndarray) -> bytes:
-    """The backbone in 8 bits. The pooling and the head stay in float32, since they cost little."""
+    """The backbone in 8 bits. The pooling, the head and the metric stay in float32, since they cost little."""
     import onnx
     from onnxruntime.quantization import QuantType, quantize_static
 
     model = onnx.load_from_string(content)
     nodes = list(model.graph.node)
-    head = max(place for place, node in enumerate(nodes) if node.op_type == "ReduceSum")
     # The other ranges are the extremes that calibration sees, but the input's must hold any site's pixels.
     images = next(node for node in nodes if node.op_type == "Conv").input[0]
     darkest, brightest = _range_of(model, images, pixels.shape[1:])
@@ -78,7 +77,7 @@ def quantised_model(content: bytes, pixels: np.ndarray) -> bytes:
                 path := Path(folder, "int8.onnx"),
                 SimpleNamespace(get_next=lambda: next(batches, None)),
                 op_types_to_quantize=_QUANTISED_OPS,
-                nodes_to_exclude=[node.name for node in nodes[head:]],
+                nodes_to_exclude=[node.name for node in nodes if not node.name.startswith(BACKBONE)],
                 activation_type=QuantType.QUInt8,
                 per_channel=True,
                 reduce_range=True,  # full weights saturate on a CPU without VNNI, which the check here would not show
