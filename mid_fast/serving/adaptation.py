@@ -17,11 +17,13 @@ from mid_fast.data.crops import Crop
 from mid_fast.data.provenance import packed, unpacked
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.decomposition import OwnNorms
+from mid_fast.model.descriptor import Tensors, part_names, standardisation
 from mid_fast.model.layers import ConvNorm
 from mid_fast.model.network import Network, normalised_images
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError
+from mid_fast.serving.parts import pooled_parts
 from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger(__name__)
@@ -82,6 +84,18 @@ def _statistics(
     return {f"{modality}.{name}": buffer.cpu() for name, buffer in running.items()}
 
 
+def _descriptor(model: SavedModel, samples: dict[str, list[Crop]], device: torch.device) -> Tensors:
+    """The model's, with each part standardised on these crops as the head's features are."""
+    tensors = {name: tensor.clone() for name, tensor in model.descriptor.items()}
+    for modality, crops in samples.items() if tensors else ():
+        parts = pooled_parts(model, modality, (crop.pixels for crop in crops), part_names(tensors), device)
+        for name, (mean, std) in zip(parts, map(standardisation, parts.values()), strict=True):
+            row = MODALITIES.index(modality)
+            tensors[f"{name}.mean"][row], trained = mean, tensors[f"{name}.std"][row]
+            trained.copy_(std.square().lerp(trained.square(), _KEPT).sqrt())
+    return tensors
+
+
 def adapted(model: SavedModel, crops: Iterable[Crop], device: torch.device) -> SavedModel:
     """A modality with too few `crops` keeps its statistics."""
     samples = _sample(crops)
@@ -95,4 +109,5 @@ def adapted(model: SavedModel, crops: Iterable[Crop], device: torch.device) -> S
     for modality in enough:
         tensors |= _statistics(model.network, modality, [crop.pixels for crop in samples[modality]], device)
     known = packed(np.union1d(unpacked(model.adapted_to), np.array(digests, np.uint64)))
-    return replace(model, tensors=tensors, adapted_to=known, calibration={})  # the old one is of other embeddings
+    model = replace(model, tensors=tensors, adapted_to=known, calibration={})  # the old one is of other embeddings
+    return model.with_descriptor(_descriptor(model, {modality: samples[modality] for modality in enough}, device))
