@@ -10,6 +10,8 @@ from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger(__name__)
 
+_LEAST_HELD_OUT, _MOST_HELD_OUT, _RUN = 12, 64, 4
+
 
 def announced(dataset: Dataset, split: str, samples: list[Sample]) -> list[Sample]:
     """Logs the split's counts, and the published ones where they differ."""
@@ -54,6 +56,18 @@ def split_for_training(dataset: Dataset, config: Config) -> tuple[list[Sample], 
             "add more, or lower --identities"
         )
     return train, scored
+
+
+def held_out_identities(train: list[Sample], config: Config) -> set[str]:
+    """Those on whom the descriptor is chosen; none if they would be too few to tell anything.
+
+    They are short runs of names, spread evenly: neighbours often share a scene, and a set may be sorted by viewpoint.
+    """
+    names = sorted({sample.identity for sample in train})
+    count = min(round(config.holdout * len(names)), _MOST_HELD_OUT, len(names) - config.identities)
+    if config.descriptor == "head" or count < _LEAST_HELD_OUT:
+        return set()
+    return {names[index + index // _RUN * (len(names) - count) // -(-count // _RUN)] for index in range(count)}
 
 
 def _lacking_a_modality(samples: list[Sample]) -> list[str]:

@@ -50,7 +50,7 @@ def _curves(log: list[dict[str, Any]], extra_losses: Sequence[str], agent: bool)
         ("Network losses", "Each epoch's means.", of("identity_loss", "triplet_loss", *extra_losses)),
         ("Validation mAP (%)", "On the people who were held out of training.", of("validation_mAP")),
     ]
-    if agent:
+    if agent and log:
         regions = range(len(log[0]["ratios"]))
         shares = {f"region {g + 1}": [(line["epoch"], line["ratios"][g]) for line in log] for g in regions}
         curves += [

@@ -12,6 +12,7 @@ from mid_fast.settings.groups import (
     RESNET_BLOCKS,
     AugmentationSettings,
     DataSettings,
+    DescriptorSettings,
     LossSettings,
     MixupSettings,
     NetworkSettings,
@@ -31,7 +32,14 @@ _FREE_ON_RESUME = {"data", "extra_losses", *(field.name for field in fields(Runn
 
 @dataclass(frozen=True)
 class Config(
-    RunningSettings, OptimiserSettings, LossSettings, MixupSettings, NetworkSettings, AugmentationSettings, DataSettings
+    RunningSettings,
+    OptimiserSettings,
+    LossSettings,
+    MixupSettings,
+    DescriptorSettings,
+    NetworkSettings,
+    AugmentationSettings,
+    DataSettings,
 ):
     """Every group's settings. Making one raises a `UserError` that names each impossible value."""
 
@@ -63,6 +71,8 @@ class Config(
             yield "backbone", "be resnet18, resnet50 or timm/NAME"
         if self.blocks is not None and not 2 <= len(self.blocks) <= 4:
             yield "blocks", "give 2 to 4 counts"
+        if not self.epochs and self.descriptor == "head":
+            yield "epochs", "be at least 1 unless there is a descriptor to fit"
         if len(self.lambdas) != 6 or not any(self.lambdas):
             yield "lambdas", "be six weights, not all 0"
         if self.channel_exchange + self.grey > 1:

@@ -15,6 +15,7 @@ def departures(config: Config) -> list[str]:
         "there are as many bases as filter taps": decomposed and (config.bases == 9 or config.stem_bases == 49),
         f"the backbone's learning rate is {config.backbone_rate:g} of the head's": config.backbone_rate != 1,
         "the learning rate is warmed up": config.warmup_epochs > 0,
+        "the descriptor and its metric are fitted after training": config.descriptor != "head",
         "the agent pools by region": agent and config.agent_pooling == "regional",
         "the reward drops the source image": agent and config.drop_source,
         "the reward has a margin": agent and config.reward_margin,

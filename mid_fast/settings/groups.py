@@ -117,6 +117,18 @@ class NetworkSettings:
 
 
 @dataclass(frozen=True)
+class DescriptorSettings:
+    """Descriptor"""
+
+    descriptor: Literal["head", "layers", "auto"] = "head"
+    """The paper's `head`, stripes of all `layers` under a fitted metric, or the better on held-out identities."""
+    holdout: float = setting(0.2, BELOW_ONE)
+    """Share of the training identities, up to 64, that is kept from the network to choose any other descriptor."""
+    blend: float = setting(0.0, SHARE)
+    """Share of the starting weights in the backbone that `layers` reads. Held-out identities may reject it."""
+
+
+@dataclass(frozen=True)
 class MixupSettings:
     """Mixup and the agent"""
 
@@ -174,8 +186,8 @@ class LossSettings:
 class OptimiserSettings:
     """Optimiser"""
 
-    epochs: int = setting(100, at_least(1))
-    """Length of the run."""
+    epochs: int = setting(100, at_least(0))
+    """Length of the run. With 0, a descriptor is fitted to the starting weights."""
     steps_per_epoch: int | None = setting(None, at_least(1))
     """null is the larger modality's image count over P·K, rounded down, plus 1."""
     least_images: int = setting(1, at_least(1))
@@ -232,6 +244,7 @@ GROUPS = (
     DataSettings,
     AugmentationSettings,
     NetworkSettings,
+    DescriptorSettings,
     MixupSettings,
     LossSettings,
     OptimiserSettings,

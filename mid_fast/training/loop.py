@@ -22,18 +22,20 @@ from mid_fast.runtime import processes
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import write_json, write_text
 from mid_fast.runtime.run_folder import CHECKPOINT_FILE, CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
+from mid_fast.runtime.tensorfile import under
 from mid_fast.scoring.results import Metrics
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.evaluation import EvaluationSet, Scored, score_encoder
 from mid_fast.settings.config import Config
 from mid_fast.settings.recipes import to_yaml
 from mid_fast.training import checkpoint
+from mid_fast.training.descriptor_choice import fit_descriptor
 from mid_fast.training.extra_losses import Loss
 from mid_fast.training.footprint import refuse_too_large
 from mid_fast.training.health import Health
 from mid_fast.training.interruptions import deliver, held_signals, interruptible
 from mid_fast.training.journal import Callback, Journal, refuse_loss_names
-from mid_fast.training.start import initialise, load_data, new_objective
+from mid_fast.training.start import initialise, load_data, new_objective, weights_to_blend
 from mid_fast.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ class Loop:
             raise UserError("kernels custom needs Triton, which cannot run here; use --kernels auto")
         refuse_too_large(config, device)
         data = self.data = load_data(config, folder)
-        objective = new_objective(config, data.train)
+        objective = new_objective(config, data.for_network)
         self.progress = checkpoint.Progress(
             asdict(config), checkpoint.data_fingerprint(data.store, data.train), processes.count(), [], DECODING_VERSION
         )
@@ -67,6 +69,8 @@ class Loop:
             ancestors = saved.trained_on[:-1]
         else:
             ancestors = initialise(objective)
+        self._start = under(tensors, "start") if tensors else weights_to_blend(objective)
+        self._fitted: dict[str, torch.Tensor] = {}  # what `fit_descriptor` gave, after the last step
         self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train, data.signatures(data.train))]
         if data.protocol:
             refuse_leak(
@@ -75,9 +79,11 @@ class Loop:
 
         tuner, self._card = Tuner(config.kernels), fingerprint(device) if has_triton(device) else "none"
         tuner.choices = dict(self.progress.kernels.get(self._card, {}))
-        self.stepper = Stepper(objective, Feed(data.store, data.train, config, device), tuner, losses=losses)
+        self.stepper = Stepper(objective, Feed(data.store, data.for_network, config, device), tuner, losses=losses)
         if tensors:
             self.stepper.restore(tensors, self.progress.loss_scale)
+            if self.progress.step == self._total_steps:  # fitted again, its bits could differ, and void its indexes
+                self._fitted = under(tensors, "fitted")
         self.journal = Journal(folder, self.stepper, self.progress.step)
         self.health = Health(self.stepper, self.progress.step)
 
@@ -90,7 +96,8 @@ class Loop:
         processes.on_first(lambda: write_text(self.folder / CONFIG_FILE, to_yaml(self.config)))
         extended = self.progress.step < self._total_steps
         if (self.config.score_untrained or self.config.init) and self.data.protocol and not self.progress.step:
-            self.progress.untrained = self.score().metrics["results"]
+            parent = SavedModel.load(self.config.init).descriptor if self.config.init else {}
+            self.progress.untrained = self.score(self.model().with_descriptor(parent)).metrics["results"]
         with ExitStack() as held:
             with self.stepper.prepared(), held_signals() as caught:
                 self._note_kernels()
@@ -105,6 +112,10 @@ class Loop:
 
     def _conclude(self, extended: bool) -> Metrics | None:
         """Scores the trained model, and writes what follows from the scores."""
+        if self.config.descriptor != "head" and not self._fitted:
+            fit = self.model(), self._start, self.data, bool(self.stepper.feed.config.invert), self.device
+            self._fitted = processes.on_first(lambda: fit_descriptor(*fit))
+            self.save()
         scored = self.score() if self.data.protocol else None
         if scored and scored.calibration:
             processes.on_first(lambda: replace(self.model(), calibration=scored.calibration).save(self.folder))
@@ -202,7 +213,9 @@ class Loop:
         if self.progress.step % self.stepper.steps_per_epoch:
             self._settle()
         self.progress.loss_scale = self.stepper.loss_scale()
-        processes.on_first(lambda: checkpoint.save_checkpoint(self.folder, self.stepper.tensors(), self.progress))
+        others = {"start": self._start, "fitted": self._fitted}
+        tensors = self.stepper.tensors() | {f"{k}.{name}": t for k, part in others.items() for name, t in part.items()}
+        processes.on_first(lambda: checkpoint.save_checkpoint(self.folder, tensors, self.progress))
         processes.on_first(self._write_results)
 
     def _write_results(self) -> None:
@@ -213,12 +226,12 @@ class Loop:
         """What a user would get if the run ended now."""
         epochs, steps = divmod(self.progress.step, self.stepper.steps_per_epoch)
         epoch = round(epochs + steps / self.stepper.steps_per_epoch, 3) if steps else epochs
-        return SavedModel(self.config, self.stepper.model_tensors(), epoch, self.progress.trained_on)
+        return SavedModel(self.config, self.stepper.model_tensors() | self._fitted, epoch, self.progress.trained_on)
 
-    def score(self) -> Scored:
-        """The scores of `model`, on the validation or the test people."""
+    def score(self, model: SavedModel | None = None) -> Scored:
+        """The scores of that model, or else the run's, on the validation or the test people."""
         data = self.data
         assert data.protocol
-        encoder = Encoder(self.model(), str(self.device), flip=self.config.test_flip)
+        encoder = Encoder(model or self.model(), str(self.device), flip=self.config.test_flip)
         with use_kernels(self.stepper.route.tuner):
             return score_encoder(EvaluationSet(data.dataset, data.protocol), encoder, data.pixels)

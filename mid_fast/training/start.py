@@ -10,7 +10,7 @@ import torch
 
 from mid_fast.data.layouts import Dataset, Sample, open_dataset
 from mid_fast.data.provenance import Record
-from mid_fast.data.splits import split_for_training
+from mid_fast.data.splits import held_out_identities, split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
 from mid_fast.model.pretrained import load_pretrained
@@ -32,6 +32,12 @@ class RunData:
     train: list[Sample]
     protocol: Protocol | None  # what the run is scored on
     store: ImageStore
+    held_out: set[str]  # the training identities that serve the descriptor alone
+
+    @property
+    def for_network(self) -> list[Sample]:
+        """The training images from which batches are drawn."""
+        return [sample for sample in self.train if sample.identity not in self.held_out]
 
     def signatures(self, samples: list[Sample]) -> np.ndarray:
         """Each one's `provenance.signature`."""
@@ -54,7 +60,10 @@ def load_data(config: Config, run: Path) -> RunData:
     dataset = open_dataset(root, config.trial)
     train, scored = split_for_training(dataset, config)
     protocol = protocol_for(dataset, scored, config.validation > 0) if scored else None
-    return RunData(dataset, train, protocol, ImageStore(dataset.root, (s.path for s in train + scored), config.size))
+    store = ImageStore(dataset.root, (sample.path for sample in train + scored), config.size)
+    if held_out := held_out_identities(train, config):
+        log.info("%d training identities are held out from the network, to choose its descriptor.", len(held_out))
+    return RunData(dataset, train, protocol, store, held_out)
 
 
 def initialise(objective: Objective) -> list[Record]:
@@ -75,6 +84,15 @@ def initialise(objective: Objective) -> list[Record]:
         if shapes[0] == shapes[1]:
             objective.agent.load_state_dict(parent.part("agent"))
     return parent.trained_on
+
+
+def weights_to_blend(objective: Objective) -> dict[str, torch.Tensor]:
+    """A copy of the backbone as it starts, if the settings blend it into the result. Random weights never are."""
+    config = objective.config
+    if not config.blend or config.descriptor == "head" or (config.weights == "random" and not config.init):
+        return {}
+    state = objective.network.backbone.state_dict(prefix="network.backbone.")
+    return {name: tensor.clone() for name, tensor in state.items() if tensor.is_floating_point()}
 
 
 def new_objective(config: Config, train: list[Sample]) -> Objective:

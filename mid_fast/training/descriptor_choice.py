@@ -1,0 +1,136 @@
+"""Choosing a run's descriptor on people whom the network has not trained on, and fitting it to everyone.
+
+A short run on few people forgets much of what ImageNet taught. A *blend* of its last weights with its first (WiSE-FT;
+Wortsman et al., CVPR 2022) is then usually better than either, so the layers of both backbones are candidates.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from mid_fast.data.layouts import Sample
+from mid_fast.model.descriptor import EDGES, HEAD, Tensors, stage_name
+from mid_fast.model.saved import SavedModel
+from mid_fast.serving.parts import pooled_parts
+from mid_fast.settings.modality import MODALITIES
+from mid_fast.training.metric import Metric, Pooled, described, fit_parts, weighted
+from mid_fast.training.start import RunData
+
+log = logging.getLogger(__name__)
+
+_STAGES = [stage_name(number) for number in range(5)]
+_MOST_IMAGES = 4096  # of a sample that is even over the identities, so that the fit's time and memory are bounded
+_MOST_PEOPLE = 1024
+_STRETCH = 0.7  # of the directions in which people differ, where LDA is used
+_MARGIN = 12  # over the number of held-out people: the points of mAP within which an earlier candidate is taken
+
+
+class Candidate(NamedTuple):
+    """One way to make the embedding. With no `weights`, it is the head's features as they are."""
+
+    name: str
+    weights: dict[str, float]
+    stretch: float = 0.0
+
+
+class _Option(NamedTuple):
+    score: float
+    backbone: str
+    changes: Tensors  # to the trained weights
+    candidate: Candidate
+    images: Pooled
+
+
+_LAYERS = dict.fromkeys(_STAGES, 1.0)
+_OF_LAYERS = [  # the narrowest first
+    Candidate("layers", _LAYERS),
+    Candidate("layers and edges", _LAYERS | {EDGES: 1.0}),
+    Candidate("layers with LDA", _LAYERS, _STRETCH),
+    Candidate("layers and edges with LDA", _LAYERS | {EDGES: 1.0}, _STRETCH),
+]
+_OF_HEAD = [Candidate("whitened head", {HEAD: 1.0}), Candidate("head", {})]
+
+
+def _sample(samples: list[Sample], held_out: Collection[str]) -> list[Sample]:
+    """Takes one image of each identity and modality in turn, until there are enough."""
+    groups, rng = defaultdict(list), np.random.default_rng(0)
+    names = sorted({sample.identity for sample in samples} - set(held_out))
+    people = {*held_out, *(names[index] for index in rng.permutation(len(names))[: _MOST_PEOPLE - len(held_out)])}
+    for index in rng.permutation(len(samples)):
+        if (sample := samples[index]).identity in people:
+            groups[sample.identity, sample.modality].append(sample)
+    in_turn = [sample for turn in zip_longest(*groups.values()) for sample in turn if sample]
+    return sorted(in_turn[:_MOST_IMAGES], key=lambda sample: (MODALITIES.index(sample.modality), sample.path))
+
+
+def _mean_average_precision(rows: torch.Tensor, images: Pooled) -> float:
+    """In percent, as the mean of both directions."""
+    rows, means = F.normalize(rows), []
+    for queries in (images.modalities == m for m in range(len(MODALITIES))):
+        order = (rows[queries] @ rows[~queries].T).argsort(dim=1, descending=True, stable=True)
+        hits = (images.labels[~queries][order] == images.labels[queries, None]).float()
+        means.append(((hits.cumsum(1) / torch.arange(1, hits.shape[1] + 1) * hits).sum(1) / hits.sum(1)).mean().item())
+    return 100 * sum(means) / len(means)
+
+
+def _fitted(candidates: list[Candidate], images: Pooled) -> list[Tensors]:
+    parts, metrics, fitted = fit_parts(images), dict[object, Metric](), []
+    for _, weights, stretch in candidates:
+        tensors = weighted(parts, weights)
+        if weights and (key := tuple(weights.items())) not in metrics:
+            metrics[key] = Metric.fit(described(tensors, images), images.labels)
+        fitted.append(tensors | metrics[key].tensors(stretch) if weights else {})
+    return fitted
+
+
+def _scores(candidates: list[Candidate], images: Pooled, is_held_out: torch.Tensor) -> list[float]:
+    held_out, fitted = images.subset(is_held_out), _fitted(candidates, images.subset(~is_held_out))
+    each = (described(tensors, held_out) if tensors else held_out.parts[HEAD].flatten(1) for tensors in fitted)
+    return [_mean_average_precision(rows, held_out) for rows in each]
+
+
+def _pooled(model: SavedModel, samples: list[Sample], data: RunData, device: torch.device) -> Pooled:
+    paths = {modality: [sample.path for sample in samples if sample.modality == modality] for modality in MODALITIES}
+    each = [pooled_parts(model, m, data.pixels(paths[m]), {HEAD, EDGES, *_STAGES}, device) for m in MODALITIES]
+    return Pooled(
+        {name: torch.cat([parts.pop(name) for parts in each]) for name in list(each[0])},
+        torch.from_numpy(np.unique([sample.identity for sample in samples], return_inverse=True)[1]),
+        torch.tensor([MODALITIES.index(sample.modality) for sample in samples]),
+    )
+
+
+@torch.no_grad()
+def fit_descriptor(model: SavedModel, start: Tensors, data: RunData, thermal: bool, device: torch.device) -> Tensors:
+    """The tensors that the trained `model` gains or changes; none if its head is best as it is.
+
+    `start` holds the backbone's starting weights, if they are to be blended in. With no one held out, the blend is
+    taken, and edges are used if the camera is `thermal`.
+    """
+    blend = {name: model.tensors[name].cpu().lerp(t, model.config.blend) for name, t in start.items()}
+    backbones = [("blended", blend, _OF_LAYERS)] if blend else []
+    backbones += [("last", {}, _OF_LAYERS + _OF_HEAD * (model.config.descriptor == "auto"))]
+    samples, options = _sample(data.train, data.held_out), []
+    is_held_out = torch.tensor([sample.identity in data.held_out for sample in samples])
+    for name, changes, candidates in backbones if data.held_out else backbones[:1]:
+        images = _pooled(replace(model, tensors=model.tensors | changes), samples, data, device)
+        scores = _scores(candidates, images, is_held_out) if data.held_out else [0.0] * len(candidates)
+        options += [_Option(score, name, changes, each, images) for each, score in zip(candidates, scores, strict=True)]
+        if data.held_out:
+            table = "; ".join(f"{each.name} {score:.1f}" for each, score in zip(candidates, scores, strict=True))
+            log.info("mAP on %d held-out identities, with the %s weights: %s.", len(data.held_out), name, table)
+
+    if data.held_out:
+        enough = max(option.score for option in options) - _MARGIN / len(data.held_out)
+        choice = next(option for option in options if option.score >= enough)
+    else:
+        choice = options[thermal]
+    log.info("The descriptor is: %s, with the %s weights.", choice.candidate.name, choice.backbone)
+    (tensors,) = _fitted([choice.candidate], choice.images)
+    return choice.changes | {f"descriptor.{name}": tensor for name, tensor in tensors.items()}
