@@ -30,7 +30,7 @@ TINY = {
         "epochs": 2,
     },
     **{"steps_per_epoch": 3, "warmup_epochs": 1, "device": "cpu", "precision": "float32", "report": False},
-    **{"schedule": "step", "average": 0, "test_flip": False},
+    **{"schedule": "step", "average": 0, "test_flip": False, "descriptor": "head"},
 }
 
 

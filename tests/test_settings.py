@@ -62,7 +62,7 @@ def test_a_run_says_its_recipe_and_rate_and_why(people, tmp_path, caplog):
     caplog.set_level("INFO", "mid_fast")
     train.main([*flags(TINY), "--data", str(people), "--out", str(tmp_path)])
     assert (
-        "Recipe small_plus, since 6 training identities are too few for a ResNet-50; learning rate 0.03." in caplog.text
+        "Recipe small_plus, since 6 training identities are too few for a ResNet-50; learning rate 0.01." in caplog.text
     )
 
 

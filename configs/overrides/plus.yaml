@@ -8,3 +8,6 @@ contrast: 0.4
 schedule: cosine
 average: 0.999
 test_flip: true
+invert: auto
+descriptor: auto
+agent_pooling: regional
