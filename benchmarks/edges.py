@@ -38,15 +38,21 @@ def scored(people, pictures, settings):
     return score_features(people, features, CPU).metrics
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, metavar="ROOT", required=True)
-    test = EvaluationSet.open(parser.parse_args().data)
+def tuned(root):
+    """The settings that are best on the training people, and their scores on the test people."""
+    test = EvaluationSet.open(root)
     train = EvaluationSet(test.dataset, protocol_for(test.dataset, test.dataset.train(), validation=True))
     pictures = list(train.from_files(SIZE)(train.paths))
     best = max(
         itertools.product(BLURS, SPREADS, POWERS),
         key=lambda settings: scored(train, pictures, settings)["results"]["validation/infrared_to_visible"]["mAP"],
     )
-    print("Blur, spread and power:", best)
-    print(score_table(scored(test, test.from_files(SIZE)(test.paths), best)))
+    return best, scored(test, test.from_files(SIZE)(test.paths), best)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, metavar="ROOT", required=True)
+    settings, metrics = tuned(parser.parse_args().data)
+    print("Blur, spread and power:", settings)
+    print(score_table(metrics))
