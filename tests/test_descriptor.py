@@ -119,9 +119,11 @@ def test_the_choice_goes_to_what_tells_new_people_apart(telling, weights, chosen
 
     caplog.set_level("INFO", "mid_fast")
     monkeypatch.setattr(descriptor_choice, "_pooled", pooled)
+    monkeypatch.setattr(descriptor_choice, "_MOST_IMAGES", 120)
     monkeypatch.setattr(descriptor_choice, "_OF_LAYERS", descriptor_choice._OF_LAYERS[:2])
     monkeypatch.setattr(descriptor_choice, "_OF_HEAD", descriptor_choice._OF_HEAD[1:])
     samples = [Sample(f"{person}{m}", str(person), m) for person in range(60) for m in MODALITIES]
+    samples.append(Sample("one more, which makes it a large set", "0", "visible"))
     data = RunData(None, samples, None, None, set(map(str, range(30))))
     model = SavedModel(tiny_config(descriptor="auto", blend=0.75), {"weight": torch.tensor(1.0)}, 1, [])
     tensors = descriptor_choice.fit_descriptor(model, {"weight": torch.tensor(0.0)}, data, False, CPU)

@@ -125,7 +125,7 @@ class DescriptorSettings:
     holdout: float = setting(0.2, BELOW_ONE)
     """Share of the training identities, up to 64, that is kept from the network to choose any other descriptor."""
     blend: float = setting(0.0, SHARE)
-    """Share of the starting weights in the backbone that `layers` reads. Held-out identities may reject it."""
+    """Share of the starting weights in the backbone that `layers` reads."""
 
 
 @dataclass(frozen=True)

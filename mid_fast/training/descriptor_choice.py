@@ -1,7 +1,8 @@
 """Choosing a run's descriptor on people whom the network has not trained on, and fitting it to everyone.
 
 A short run on few people forgets much of what ImageNet taught. A *blend* of its last weights with its first (WiSE-FT;
-Wortsman et al., CVPR 2022) is then usually better than either, so the layers of both backbones are candidates.
+Wortsman et al., CVPR 2022) is then usually better than either. A few held-out images cannot tell the two apart, so only
+a large set also tries the layers of the last weights.
 """
 
 import logging
@@ -29,7 +30,7 @@ _STAGES = [stage_name(number) for number in range(5)]
 _MOST_IMAGES = 4096  # of a sample that is even over the identities, so that the fit's time and memory are bounded
 _MOST_PEOPLE = 1024
 _STRETCH = 0.7  # of the directions in which people differ, where LDA is used
-_MARGIN = 12  # over the number of held-out people: the points of mAP within which an earlier candidate is taken
+_MARGIN = 1.0  # the points of mAP within which an earlier candidate is taken
 
 
 class Candidate(NamedTuple):
@@ -49,7 +50,7 @@ class _Option(NamedTuple):
 
 
 _LAYERS = dict.fromkeys(_STAGES, 1.0)
-_OF_LAYERS = [  # the narrowest first
+_OF_LAYERS = [
     Candidate("layers", _LAYERS),
     Candidate("layers and edges", _LAYERS | {EDGES: 1.0}),
     Candidate("layers with LDA", _LAYERS, _STRETCH),
@@ -110,12 +111,13 @@ def _pooled(model: SavedModel, samples: list[Sample], data: RunData, device: tor
 def fit_descriptor(model: SavedModel, start: Tensors, data: RunData, thermal: bool, device: torch.device) -> Tensors:
     """The tensors that the trained `model` gains or changes; none if its head is best as it is.
 
-    `start` holds the backbone's starting weights, if they are to be blended in. With no one held out, the blend is
-    taken, and edges are used if the camera is `thermal`.
+    `start` holds the backbone's starting weights, if they are to be blended in. Edges come first if the camera is
+    `thermal`. With no one held out, the first candidate is taken.
     """
+    layers = sorted(_OF_LAYERS, key=lambda candidate: (EDGES in candidate.weights) != thermal)
     blend = {name: model.tensors[name].cpu().lerp(t, model.config.blend) for name, t in start.items()}
-    backbones = [("blended", blend, _OF_LAYERS)] if blend else []
-    backbones += [("last", {}, _OF_LAYERS + _OF_HEAD * (model.config.descriptor == "auto"))]
+    of_last = layers * (not blend or len(data.train) > _MOST_IMAGES) + _OF_HEAD * (model.config.descriptor == "auto")
+    backbones = [("blended", blend, layers)] * bool(blend) + [("last", {}, of_last)] * bool(of_last)
     samples, options = _sample(data.train, data.held_out), []
     is_held_out = torch.tensor([sample.identity in data.held_out for sample in samples])
     for name, changes, candidates in backbones if data.held_out else backbones[:1]:
@@ -126,11 +128,8 @@ def fit_descriptor(model: SavedModel, start: Tensors, data: RunData, thermal: bo
             table = "; ".join(f"{each.name} {score:.1f}" for each, score in zip(candidates, scores, strict=True))
             log.info("mAP on %d held-out identities, with the %s weights: %s.", len(data.held_out), name, table)
 
-    if data.held_out:
-        enough = max(option.score for option in options) - _MARGIN / len(data.held_out)
-        choice = next(option for option in options if option.score >= enough)
-    else:
-        choice = options[thermal]
+    enough = max(option.score for option in options) - _MARGIN
+    choice = next(option for option in options if option.score >= enough)
     log.info("The descriptor is: %s, with the %s weights.", choice.candidate.name, choice.backbone)
     (tensors,) = _fitted([choice.candidate], choice.images)
     return choice.changes | {f"descriptor.{name}": tensor for name, tensor in tensors.items()}
