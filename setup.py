@@ -37,12 +37,12 @@ class CMakeBuild(build_ext):
             subprocess.run(["cmake", "--build", folder], check=True)
 
 
-EXPORT = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"]
+EXPORT = ["onnx>=1.24", "onnxruntime>=1.32", "onnxscript>=0.7"]
 VIDEO = ["av>=19"]  # earlier ones refuse, by default, a title that is not UTF-8
-TIMM = ["timm>=1.0.15"]
-FIGURES = ["scikit-learn>=1.5"]
+TIMM = ["timm>=1.1"]
+FIGURES = ["scikit-learn>=1.10"]
 ALL = [*EXPORT, *VIDEO, *TIMM, *FIGURES, "tensorboard"]
-TEST = [*ALL, "pytest>=8", "pytest-benchmark>=5", "pytest-xdist", "tifffile", "ml_dtypes"]
+TEST = [*ALL, "pytest>=9", "pytest-benchmark>=5", "pytest-xdist", "tifffile", "ml_dtypes"]
 
 setup(
     name="mid_fast",
@@ -52,7 +52,7 @@ setup(
     long_description_content_type="text/markdown",
     license_expression="MIT AND Apache-2.0",  # the second is that of DLPack's header
     license_files=["LICENSE", "csrc/dlpack/LICENSE"],
-    python_requires=">=3.11",
+    python_requires=">=3.14",
     packages=[*find_packages(include=["mid_fast*"]), "mid_fast.configs", "mid_fast.configs.overrides"],
     package_dir={"mid_fast": "mid_fast", "mid_fast.configs": "configs"},
     package_data={"": ["*.yaml", "*.html", "*.pyi", "py.typed"]},
@@ -60,22 +60,22 @@ setup(
     ext_modules=[Extension("mid_fast._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
     install_requires=[
-        "torch>=2.11",
+        "torch>=2.11",  # not the latest, since a GPU's driver often decides the build
         "triton>=3.6; sys_platform == 'linux'",
-        "numpy>=2",
-        "scipy>=1.13",
-        "pillow>=11",
+        "numpy>=2.5",
+        "scipy>=1.18",
+        "pillow>=13",
         "opencv-python-headless>=5",
-        "safetensors>=0.5",
-        "huggingface_hub>=1",
+        "safetensors>=0.8",
+        "huggingface_hub>=2",
         "jsonargparse[signatures]>=5",
         "pyyaml>=6",
-        "filelock>=3.15",
+        "filelock>=4",
         "platformdirs>=4",
         "tqdm>=4.66",
-        "tabulate>=0.9",
+        "tabulate>=0.10",
         "jinja2>=3.1",
-        "matplotlib>=3.9",
+        "matplotlib>=3.11",
     ],
     extras_require={
         "export": EXPORT,

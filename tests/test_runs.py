@@ -166,7 +166,7 @@ def test_a_run_is_never_overwritten_or_shared(run, people, tmp_path):
 
 
 def test_a_resume_names_what_differs(run, people, tmp_path):
-    with pytest.raises(UserError, match=r"lr was 0\.03 and is now 0\.5"):
+    with pytest.raises(UserError, match=r"lr was 0\.01 and is now 0\.5"):
         train(people, run, "--resume", "--lr", 0.5)
     other = shutil.copytree(people, tmp_path / "other")
     write_image(other / "train/p1/visible/0.png", "someone else")

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -210,7 +210,8 @@ def _table(rows: np.ndarray, people: np.ndarray, box_format: str | None, path: P
         boxes[:, 2:4] -= boxes[:, 4:] / 2
     if untracked := np.count_nonzero(boxes[:, TRACK] == _NO_TRACK):
         log.warning("%s: passed over %d boxes with id -1 or none, which belong to no track.", path, untracked)
-    boxes = np.unique(boxes[boxes[:, TRACK] != _NO_TRACK][:, [TRACK, FRAME, 2, 3, 4, 5]], axis=0)[:, [1, 0, 2, 3, 4, 5]]
+    tracked, track_first = boxes[:, TRACK] != _NO_TRACK, [TRACK, FRAME, 2, 3, 4, 5]
+    boxes = np.unique(boxes[tracked].take(track_first, 1), axis=0).take(track_first, 1)
     if not len(boxes):
         raise UserError(f"{path} has no boxes{' with a track id: run a tracker on these detections' * bool(untracked)}")
     if len(twice := boxes[1:][(boxes[1:, :2] == boxes[:-1, :2]).all(1)]):

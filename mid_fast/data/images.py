@@ -187,7 +187,7 @@ def _from_file(content: bytes) -> np.ndarray:
         raise ValueError("it is damaged, or not a JPEG, PNG, BMP, TIFF or WebP image that OpenCV reads")
     if len(frames) > 1 and frames[1].shape[:2] == frames[0].shape[:2]:  # a smaller one is a thumbnail
         raise ValueError("it has several frames; save each as a file of its own")
-    values = frames[0] if frames[0].ndim == 2 else frames[0][..., 2::-1]
+    values: np.ndarray = frames[0] if frames[0].ndim == 2 else frames[0][..., 2::-1]
     if values.dtype == np.uint8 and tags.get(ExifTags.Base.ExtraSamples):  # OpenCV would multiply by the alpha
         return _from_pillow(Image.open(io.BytesIO(content)))
     if values.dtype != np.uint8 and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:

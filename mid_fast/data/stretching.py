@@ -41,7 +41,8 @@ def _scene_range(frame: np.ndarray, top: float, thickness: np.ndarray) -> tuple[
                 ordered = rest
 
     frame, quartiles = frame.clip(ordered[0], ordered[-1]), _middle(ordered, 25)
-    coldest, hottest = cv2.dilate(frame, thickness).min(), cv2.erode(frame, thickness).max()  # of what is not thin
+    # The extremes of what is not thin.
+    coldest, hottest = float(cv2.dilate(frame, thickness).min()), float(cv2.erode(frame, thickness).max())
     thin = _reach(ordered, min(coldest, quartiles[0]), max(hottest, quartiles[1]), _THIN_GAP)
     small = _reach(ordered, *_middle(ordered, _SMALL_PERCENT), _SMALL_GAP)
     return max(thin[0], small[0]), min(thin[1], small[1])

@@ -53,7 +53,7 @@ class Database(ABC):
     def _connect(self, address: str) -> None:
         self._connection.close()
         self._connection = sqlite3.connect(
-            address, _ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            address, timeout=_ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
 
     def _open(self) -> None:

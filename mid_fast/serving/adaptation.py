@@ -54,7 +54,7 @@ def _estimate(network: Network, modality: str, pixels: Sequence[np.ndarray]) -> 
     batches, backend = np.array_split(np.arange(len(pixels)), max(len(pixels) // _BATCH, 1)), Eager()
     norms: list[Any] = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]
     for count, batch in enumerate(tqdm(batches, f"Adapting to {modality}", leave=False, disable=None), 1):
-        images = torch.from_numpy(np.stack([pixels[index] for index in batch])).to(device)
+        images = torch.from_numpy(np.stack([pixels[index] for index in batch.tolist()])).to(device)
         for averaging in backend, *norms:
             averaging.momentum = 1 / count
         maps = network.backbone.early(normalised_images(images), rows, backend)

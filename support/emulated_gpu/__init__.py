@@ -20,13 +20,13 @@ __all__ = ["ARCHITECTURES", "GPUFault", "install", "obstacle", "on_host"]
 
 ARCHITECTURES = {75: "T4", 90: "H100"}
 # It reaches into torch's C++ objects, so another version could crash the process and not merely fail a test.
-KNOWN_TORCH = "2.11", "2.14"
+KNOWN_TORCH = "2.11", "2.14", "2.16"
 
 
 def obstacle():
     """Why the emulation cannot run here, or None."""
     if ".".join(torch.__version__.split(".")[:2]) not in KNOWN_TORCH:
-        return f"the emulated GPU knows torch {' and '.join(KNOWN_TORCH)}, not {torch.__version__}"
+        return f"the emulated GPU knows torch {', '.join(KNOWN_TORCH)}, not {torch.__version__}"
     if sys.platform != "linux" or not torch.version.cuda:
         return "the emulated GPU needs a CUDA build of torch, on Linux"
     if missing := [name for name in ("triton", "ml_dtypes") if not find_spec(name)]:
