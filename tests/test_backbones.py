@@ -158,7 +158,7 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_pth_file_gives_the_weights_of_a_safetensors_one(form, resnet, tmp_path):
     save_file(resnet, tmp_path / "w.safetensors")
-    torch.save(SAVED[form](resnet), tmp_path / "w.pth", _use_new_zipfile_serialization=form != "bare")
+    torch.save(SAVED[form](resnet), tmp_path / "w.pth")
     first, second = (
         loaded(Config(**CUT, weights=str(tmp_path / name))).state_dict() for name in ("w.safetensors", "w.pth")
     )

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -99,6 +100,11 @@ def _read(path: Path) -> dict[str, Tensor]:
                 return load_file(path)
         return dict(_tensors(torch.load(path, "cpu", weights_only=True)))
     except pickle.UnpicklingError:
+        if not zipfile.is_zipfile(path):
+            raise UserError(
+                f"weights: cannot read {path}. If it is in torch's format from before 1.6, which cannot be read "
+                "safely, and you trust it, save it again: torch.save(torch.load(FILE, weights_only=False), FILE)"
+            ) from None
         raise UserError(
             f"weights: {path} is not a file of tensors alone, and any other object in it could run code. "
             "Save just the weights: torch.save(model.state_dict(), FILE)"
