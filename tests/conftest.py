@@ -32,6 +32,8 @@ def _triton_device(name):
     pytest.importorskip("triton")
     if name == "interpreter" and torch.cuda.is_available():
         pytest.skip("the GPU runs the kernels")
+    if name == "interpreter":
+        pytest.importorskip("support.quick_interpreter").install()
     if name == "cuda" and not has_triton(torch.device("cuda")):
         pytest.skip("Triton does not run on this GPU")
     return torch.device("cuda" if name == "cuda" else "cpu")

@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
 
+from support import quick_interpreter
 from support.absent_gpu import AbsentGPU
 from support.emulated_gpu import streams
 from support.emulated_gpu.memory import map_tensors, tensors_in
@@ -21,7 +22,7 @@ _LARGEST_GRID = 2**31 - 1, 65535, 65535
 _NOBODY, _SEVERAL = 0, -1  # beside the programs' numbers, which start at 1
 _REMEMBERED_LAUNCHES = 2048
 
-_numpy_dtype, _patch_language = interpreter._get_np_dtype, interpreter._patch_lang
+_numpy_dtype = interpreter._get_np_dtype
 _load, _store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 _interpret = InterpretedFunction.run
 
@@ -128,20 +129,10 @@ def _launch(kernel, *args, grid, warmup, **options):
     streams.launch(work, kernel.fn.__name__)
 
 
-_patched_modules = set()
-
-
-def _patch_language_once(function):
-    """Triton's own does it again for each call of a device function, which takes most of its time."""
-    if function.__module__ not in _patched_modules:
-        _patched_modules.add(function.__module__)
-        _patch_language(function)
-    return interpreter._LangPatchScope()
-
-
 def install(arch):
     triton.runtime.driver.set_active(AbsentGPU(arch))
-    interpreter._get_np_dtype, interpreter._patch_lang = _dtype_with_bfloat16, _patch_language_once
+    quick_interpreter.install()
+    interpreter._get_np_dtype = _dtype_with_bfloat16
     InterpreterBuilder.get_bf16 = lambda builder, x: TensorHandle(np.array([x], ml_dtypes.bfloat16), tl.bfloat16)
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
     InterpreterBuilder.create_dot = _dot
