@@ -6,13 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from mid_fast.reporting import table
 from mid_fast.reporting.figures import catalogue, charts, pictures
 from mid_fast.reporting.figures.subject import COLUMN_WIDTH, Subject
-from mid_fast.runtime.files import write_text
+from mid_fast.reporting.pages import write_page
 from mid_fast.runtime.run_folder import REPORT_FILE
 from mid_fast.settings.config import SYNTHETIC
 from mid_fast.settings.departures import departures
@@ -70,8 +69,9 @@ def write_report(run: Path, subject: Subject, log: list[dict[str, Any]], extra_l
     config, metrics = subject.model.config, subject.scored.metrics if subject.scored else None
     with catalogue.style():
         figures, curves = list(_figures(subject)), list(_curves(log, extra_losses, config.mixup == "agent"))
-    template = Environment(loader=PackageLoader("mid_fast.reporting", "."), autoescape=True).get_template("report.html")
-    page = template.render(
+    write_page(
+        run / REPORT_FILE,
+        "report.html",
         name=run.resolve().name,
         synthetic=config.data == SYNTHETIC,
         metrics=metrics,
@@ -82,4 +82,3 @@ def write_report(run: Path, subject: Subject, log: list[dict[str, Any]], extra_l
         departures=departures(config),
         settings=asdict(config),
     )
-    write_text(run / REPORT_FILE, page, private=True)
