@@ -13,8 +13,9 @@ struct Codes {
   const uint8_t* data;
   int64_t rows;
   int width;
+  const int64_t* chosen = nullptr;  // where in `data` each row is, unless they are simply its first
 
-  const uint8_t* bytes(int64_t row) const { return data + row * (kHeader + width) + kHeader; }
+  const uint8_t* bytes(int64_t row) const { return data + (chosen ? chosen[row] : row) * (kHeader + width) + kHeader; }
   float scale(int64_t row) const { return header(row, 0); }
   float error(int64_t row) const { return header(row, 1); }
 

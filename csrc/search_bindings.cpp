@@ -1,7 +1,9 @@
 // A search runs on the CPU alone, so it takes NumPy's arrays; see mid_fast/ops/search.py.
 #include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "search.h"
 
@@ -27,9 +29,18 @@ Matrix matrix_of(const Array<float>& array) {
   return {array.data(), array.shape(0), int(array.shape(1))};
 }
 
-Array<Candidate> bound_shortlist(Array<uint8_t> gallery, Array<uint8_t> queries, Array<float> floors,
-                                 Array<double> sums, Array<int64_t> quota, int threads) {
-  const Codes rows = codes_of(gallery), asked = codes_of(queries);
+template <class Index>
+bool within(const Array<Index>& indices, int64_t size) {
+  return std::all_of(indices.data(), indices.data() + indices.size(), [&](Index i) { return 0 <= i && i < size; });
+}
+
+Array<Candidate> bound_shortlist(Array<uint8_t> gallery, std::optional<Array<int64_t>> chosen, Array<uint8_t> queries,
+                                 Array<float> floors, Array<double> sums, Array<int64_t> quota, int threads) {
+  Codes rows = codes_of(gallery), asked = codes_of(queries);
+  if (chosen) {
+    require(within(*chosen, rows.rows));
+    rows.chosen = chosen->data(), rows.rows = chosen->size();
+  }
   require(rows.width == asked.width && floors.ndim() == 2 && floors.shape(0) == asked.rows && floors.shape(1) > 0);
   require(sums.size() == 2 * asked.rows && quota.size() == asked.rows);
   const ScanState state{floors.mutable_data(), sums.mutable_data(), quota.mutable_data(), int(floors.shape(1))};
@@ -45,11 +56,8 @@ Array<float> bound_score_pairs(Array<float> queries, Array<float> gallery, Array
                                Array<int32_t> gallery_rows, int threads) {
   const Matrix asked = matrix_of(queries), rows = matrix_of(gallery);
   const int64_t pairs = query_rows.size();
-  const auto within = [&](const int32_t* indices, int64_t size) {
-    return std::all_of(indices, indices + pairs, [&](int32_t index) { return 0 <= index && index < size; });
-  };
   require(asked.width == rows.width && gallery_rows.size() == pairs);
-  require(within(query_rows.data(), asked.rows) && within(gallery_rows.data(), rows.rows));
+  require(within(query_rows, asked.rows) && within(gallery_rows, rows.rows));
   Array<float> scores(pairs);
   {
     py::gil_scoped_release unlocked;
@@ -74,8 +82,9 @@ Array<float> bound_score_all(Array<float> queries, Array<float> gallery, int thr
 void bind_search(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Candidate, query, row, ceiling);
   // The state is changed in place, so a converted copy of it would be a silent fault.
-  module.def("shortlist", &bound_shortlist, py::arg("gallery"), py::arg("queries"), py::arg("floors").noconvert(),
-             py::arg("sums").noconvert(), py::arg("quota").noconvert(), py::arg("threads"));
+  module.def("shortlist", &bound_shortlist, py::arg("gallery"), py::arg("chosen"), py::arg("queries"),
+             py::arg("floors").noconvert(), py::arg("sums").noconvert(), py::arg("quota").noconvert(),
+             py::arg("threads"));
   module.def("score_pairs", &bound_score_pairs);
   module.def("score_all", &bound_score_all);
 }

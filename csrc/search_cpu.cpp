@@ -61,18 +61,20 @@ MID_AVX512 __m128i sum_lanes(const __m512i* v) {
   return _mm_add_epi32(_mm256_castsi256_si128(d), _mm256_extracti128_si256(d, 1));
 }
 
-// `ahead` is where the next rows lie. Fetching them in order keeps the memory busy, which four streams at once do not.
+// `ahead` holds later rows. Fetching them in order keeps the memory busy, which four streams at once do not.
 template <int kQueries>
 MID_AVX512 void multiply_tile(const uint8_t* const* rows, int width, const int8_t* queries, int64_t stride,
-                              const uint8_t* ahead, int32_t* products, int64_t pitch) {
+                              const uint8_t* const* ahead, int32_t* products, int64_t pitch) {
   __m512i sums[kQueries][kTile] = {};
-  for (int i = 0; i < width; i += 64) {
+  for (int i = 0, next = 0, at = 0; i < width; i += 64) {
     const __mmask64 inside = width - i >= 64 ? ~uint64_t(0) : (uint64_t(1) << (width - i)) - 1;
     __m512i bytes[kTile];
 #pragma GCC unroll 4
     for (int r = 0; r < kTile; ++r) {
       bytes[r] = _mm512_maskz_loadu_epi8(inside, rows[r] + i);
-      if (ahead) __builtin_prefetch(ahead + kTile * i + 64 * r, 0, 2);
+      if (!ahead) continue;
+      __builtin_prefetch(ahead[next] + at, 0, 2);
+      if ((at += 64) >= width) at = 0, ++next;
     }
 #pragma GCC unroll 4
     for (int q = 0; q < kQueries; ++q) {
@@ -90,9 +92,11 @@ MID_AVX512 void multiply_tile(const uint8_t* const* rows, int width, const int8_
 MID_AVX512 void multiply(const Codes& gallery, const Operands<int8_t>& queries, int64_t begin, int64_t end,
                          int32_t* products, int64_t pitch) {
   for (int64_t row = begin; row < end; row += kTile) {
-    const uint8_t* rows[kTile];
-    for (int r = 0; r < kTile; ++r) rows[r] = gallery.bytes(std::min(row + r, end - 1));
-    const uint8_t* ahead = row + 3 * kTile < gallery.rows ? gallery.bytes(row + 2 * kTile) : nullptr;
+    const uint8_t *rows[kTile], *later[kTile], **ahead = later;
+    for (int r = 0; r < kTile; ++r) {
+      rows[r] = gallery.bytes(std::min(row + r, end - 1));
+      later[r] = gallery.bytes(std::min(row + r + 2 * kTile, gallery.rows - 1));
+    }
     for (int64_t query = 0; query < queries.count; ahead = nullptr) {
       const bool whole = query + kTile <= queries.count;
       (whole ? multiply_tile<kTile> : multiply_tile<1>)(rows, gallery.width, queries.numbers + query * queries.stride,

@@ -49,9 +49,9 @@ class Scan(NamedTuple):
         n = len(queries)
         return cls(codes_of(queries), np.full((n, count), -np.inf, np.float32), np.zeros((n, 2)), np.full(n, quota))
 
-    def shortlist(self, codes: np.ndarray) -> np.ndarray:
-        """The rows of `codes` that cannot be ruled out so far: records of a `query`, a `row` and its `ceiling`."""
-        return native.shortlist(codes, *self, torch.get_num_threads())
+    def shortlist(self, codes: np.ndarray, chosen: np.ndarray | None = None) -> np.ndarray:
+        """The rows of `codes[chosen]` that cannot be ruled out yet: records of a `query`, a `row` and its `ceiling`."""
+        return native.shortlist(codes, chosen, *self, torch.get_num_threads())
 
     @property
     def noise(self) -> np.ndarray:
