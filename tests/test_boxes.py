@@ -1,5 +1,7 @@
 """Each tracker's output gives the same people, or a refusal that names the remedy."""
 
+from datetime import datetime
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -176,7 +178,7 @@ def test_a_folder_of_frames_is_not_dated_exactly_nor_indexed_again_as_crops(run,
     index.main([*map(str, [*arguments, tmp_path / "site"])])
     entries = Gallery(tmp_path / "index", Encoder.load(run, "cpu")).entries()
     assert [(entry.kind, when(entry)) for entry in entries] == [
-        ("footage", "2027-01-02 09:30:00 or later"),
+        ("footage", f"{datetime(2027, 1, 2, 9, 30).astimezone()} or later"),
         ("image", ""),
     ]
 

@@ -258,7 +258,7 @@ def test_a_small_loss_is_counted_and_a_move_is_no_loss(gallery, day, caplog):
 
 
 def test_adding_again_keeps_what_was_said_and_extends_it_to_new_neighbours(encoder, tmp_path):
-    site, gallery, start = tmp_path / "site", Gallery(None, encoder), datetime(2027, 1, 2)
+    site, gallery, start = tmp_path / "site", Gallery(None, encoder), datetime(2027, 1, 2).astimezone()
     write_crop(site / "mono/monday/0.png", 0, 0)
     write_crop(site / "gate/7/0.png", 9, 1)
     gallery.add(site / "mono", modality="visible", camera=3, start=start)

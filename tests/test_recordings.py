@@ -157,7 +157,7 @@ def test_times_are_elapsed_times_across_a_change_of_daylight_saving(gallery, tmp
 
 
 def test_a_video_added_again_keeps_what_was_said_and_what_was_forgotten(gallery, tmp_path):
-    video, start = write_footage(tmp_path / "a.mp4", grey=True), datetime(2027, 1, 2)
+    video, start = write_footage(tmp_path / "a.mp4", grey=True), datetime(2027, 1, 2).astimezone()
     boxes = video.with_suffix(".txt")
     gallery.add(video, boxes=boxes, camera="gate", start=start, modality="visible")
     gallery.forget(f"{video}#3")
@@ -180,7 +180,7 @@ def test_a_video_added_again_keeps_what_was_said_and_what_was_forgotten(gallery,
 
 
 def test_a_video_of_version_3_keeps_its_start_and_its_numbered_camera(encoder, tmp_path):
-    video, start = write_footage(tmp_path / "a.mp4"), datetime(2027, 1, 2)
+    video, start = write_footage(tmp_path / "a.mp4"), datetime(2027, 1, 2).astimezone()
     Gallery(path := tmp_path / "index", encoder).add(video, boxes=video.with_suffix(".txt"), start=start)
     with closing(sqlite3.connect(path)) as database:
         database.executescript("""

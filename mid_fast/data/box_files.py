@@ -4,6 +4,7 @@ import csv
 import logging
 import math
 import re
+from argparse import ArgumentParser
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -58,6 +59,15 @@ class BoxOptions(NamedTuple):
 
     format: str | None = None
     classes: Sequence[int] | None = None
+
+
+def add_box_flags(parser: ArgumentParser, required: bool = False) -> None:
+    """Those of each command that reads a tracker's output."""
+    add = parser.add_argument
+    add("--boxes", type=Path, metavar="FILE|FOLDER", required=required, help="a tracker's output for the footage")
+    add("--box-format", choices=BOX_FORMATS, help="where the boxes themselves do not show it")
+    add("--classes", type=int, metavar="N", nargs="+", help="the classes to keep; by default, the people's")
+    add("--preview", type=Path, metavar="FILE.png", help="also draw one frame with its boxes, to check them")
 
 
 class Table(NamedTuple):

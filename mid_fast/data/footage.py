@@ -48,6 +48,12 @@ def cropped(picture: np.ndarray, box: Sequence[int]) -> np.ndarray:
     return read_picture(picture[top:bottom, left:right])
 
 
+def spread(count: int, most: int) -> list[int]:
+    """At most that many of `count` places, each in the middle of an equal stretch."""
+    taken = min(count, most)
+    return [(2 * index + 1) * count // (2 * taken) for index in range(taken)]
+
+
 def in_natural_order(paths: list[str]) -> list[str]:
     """2.jpg before 10.jpg."""
     return sorted(paths, key=lambda path: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", path))])

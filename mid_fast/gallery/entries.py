@@ -3,30 +3,31 @@
 import hashlib
 import os
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mid_fast.data.footage import cropped
+from mid_fast.data.footage import cropped, spread
 from mid_fast.data.images import digest, read_picture
 from mid_fast.data.listing import images_below
 from mid_fast.data.seeking import Place, pictures_at
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import file_stamp
+from mid_fast.runtime.times import later
 
-Time = datetime | float | None  # a float is seconds from a video's first frame
+Time = datetime | float | None  # a datetime has its UTC offset, and a float is seconds from a video's first frame
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One image or track. `path` is its image, its folder of images or its footage, and None for a bare embedding."""
+    """One image or track. `path` is its image, its folder of images or its footage, if it has any."""
 
     id: str
     modality: str
-    kind: Literal["image", "folder", "footage", "embedding"]
+    kind: Literal["image", "folder", "footage", "embedding", "arrays"]  # the last is a track that has no files
     path: str | None = None
     camera: str | None = None
     start: Time = None
@@ -45,13 +46,14 @@ class Entry:
     @property
     def is_track(self) -> bool:
         """Whether it stands for several frames of one person."""
-        return self.kind in ("folder", "footage")
+        return self.kind in ("folder", "footage", "arrays")
 
     def labelled(self, camera: str | None, start: datetime | None) -> "Entry":
         """With that camera and start, where they are given. Footage must still have its times in seconds."""
         times: dict[str, Any] = {"start": start, "end": start} if start else {}
         if start and self.kind == "footage":  # a folder of frames has no times, and so its tracks get no end
-            times = {"began": start, "start": later(start, self.start) or start, "end": later(start, self.end)}
+            first, last = (later(start, t) if isinstance(t, int | float) else None for t in (self.start, self.end))
+            times = {"began": start, "start": first or start, "end": last}
         return replace(self, camera=camera or self.camera, **times) if camera or start else self
 
     @cached_property
@@ -71,17 +73,20 @@ class Entry:
 
     def pictures(self, most: int | None = None) -> list[np.ndarray]:
         """The crops that were embedded, or that many spread among them. None, if the source has changed or gone."""
+        return [cropped(picture, box) if box else picture for picture, box in self.views(most)]
+
+    def views(self, most: int | None = None) -> list[tuple[np.ndarray, list[int] | None]]:
+        """As `pictures`, but footage gives whole frames, each with the left, top, right and bottom of its crop."""
         if self.path is None or self.file_state:
             return []
         if self.kind == "image":
-            return [read_picture(self.path)]
+            return [(read_picture(self.path), None)]
         chosen = spread(len(self.frames), most or len(self.frames))
         frames = [self.frames[index] for index in chosen]
         if self.kind == "folder":
-            return [read_picture(f"{self.path}/{name}") for name in frames]
+            return [(read_picture(f"{self.path}/{name}"), None) for name in frames]
         places = [Place(*self.frames[index][:2], *self.fingerprints[index : index + 1]) for index in chosen]
-        whole = pictures_at(Path(self.path), places)
-        return [cropped(picture, box) for picture, (_, _, *box) in zip(whole, frames, strict=True)]
+        return list(zip(pictures_at(Path(self.path), places), (frame[2:] for frame in frames), strict=True))
 
 
 @dataclass(frozen=True)
@@ -98,22 +103,6 @@ class Embedded(NamedTuple):
 
     entry: Entry
     vector: np.ndarray
-
-
-def later(start: datetime, seconds: Time) -> datetime | None:
-    """That many seconds after `start`. Python's own sum is on the wall clock, which daylight saving moves."""
-    if seconds is None:
-        return None
-    assert not isinstance(seconds, datetime)
-    if start.utcoffset() is None:
-        return start + timedelta(seconds=seconds)
-    return (start.astimezone(UTC) + timedelta(seconds=seconds)).astimezone(start.tzinfo)
-
-
-def spread(count: int, most: int) -> list[int]:
-    """At most that many of `count` places, each in the middle of an equal stretch."""
-    taken = min(count, most)
-    return [(2 * index + 1) * count // (2 * taken) for index in range(taken)]
 
 
 def depth(path: str | Path) -> int:

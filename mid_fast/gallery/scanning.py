@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
-from numbers import Integral
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -13,12 +12,14 @@ from mid_fast.data.appearance import TYPICAL, Seen
 from mid_fast.data.images import DECODING_VERSION
 from mid_fast.data.listing import image_files, report_passed_over
 from mid_fast.data.sheets import is_sheet
+from mid_fast.data.tracks import Boxes
 from mid_fast.gallery.change import Change, Loss
-from mid_fast.gallery.entries import Entry, depth, later, stamp_of
-from mid_fast.gallery.sources import embed_listed
-from mid_fast.gallery.tracks import Boxes, embed_footage
+from mid_fast.gallery.entries import Entry, depth, stamp_of
+from mid_fast.gallery.filters import camera_name
+from mid_fast.gallery.sources import embed_footage, embed_listed
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import file_stamp
+from mid_fast.runtime.times import instant, later
 from mid_fast.serving.encoder import Encoder
 from mid_fast.settings.modality import MODALITIES
 
@@ -32,14 +33,10 @@ class Labels(NamedTuple):
 
     @classmethod
     def checked(cls, modality: str | None, camera: object = None, start: datetime | None = None) -> "Labels":
-        """From what a caller gave. A camera's number becomes its name."""
+        """From what a caller gave."""
         if modality not in (None, "auto", *MODALITIES):
             raise UserError(f"modality must be 'auto', 'visible' or 'infrared', not {modality!r}")
-        if not isinstance(camera, str | Integral | None):
-            raise UserError(f"camera must be a name or a whole number, not {camera!r}")
-        if not isinstance(start, datetime | None):
-            raise UserError(f"start must be a datetime, not {start!r}")
-        return cls(modality, None if camera is None else str(camera), start)
+        return cls(modality, camera_name(camera), instant(start, "start"))
 
     def stated(self, before: str | None) -> str | None:
         """The modality that now counts as stated."""

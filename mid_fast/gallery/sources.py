@@ -1,4 +1,4 @@
-"""From images and folders of them to entries and their embeddings."""
+"""From images, folders of them and footage to entries and their embeddings."""
 
 import logging
 from collections import defaultdict
@@ -12,11 +12,12 @@ import numpy as np
 
 from mid_fast.data.appearance import Seen
 from mid_fast.data.crops import read_crops
-from mid_fast.data.footage import in_natural_order
-from mid_fast.data.images import DECODING_VERSION, ImageLike
+from mid_fast.data.footage import in_natural_order, spread
+from mid_fast.data.images import DECODING_VERSION, ImageLike, resized
 from mid_fast.data.listing import images_below
 from mid_fast.data.sheets import is_sheet
-from mid_fast.gallery.entries import Embedded, Entry, content_key, spread, stamp_of
+from mid_fast.data.tracks import Boxes, TrackReader
+from mid_fast.gallery.entries import Embedded, Entry, content_key, stamp_of
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.serving.encoder import Encoder
 
@@ -90,16 +91,19 @@ def _pooled(
     return results, problems
 
 
-def _pooled_queries(encoder: Encoder, groups: Mapping[str, Sequence[ImageLike]], stated: str | None) -> Results:
-    results, problems = _pooled(encoder, groups, stated, "the query")
+def _pooled_people(
+    encoder: Encoder, groups: Mapping[str, Sequence[ImageLike]], stated: str | None, what: str = "query"
+) -> Results:
+    results, problems = _pooled(encoder, groups, stated, f"the {what}")
     if problems:
-        raise UserError(f"cannot read the query: {some(problems)}")
+        raise UserError(f"cannot read the {what}: {some(problems)}")
     for name, images in groups.items():
         if not images:
-            raise UserError(f"the query {name} has no images")
+            raise UserError(f"the {what} {name} has no images")
         if len(members := results[name][2]) < len(images):
             log.warning(
-                "The query %s mixes the modalities: its %d %s images stand for it.",
+                "The %s %s mixes the modalities: its %d %s images stand for it.",
+                what,
                 name,
                 len(members),
                 results[name][0],
@@ -107,16 +111,18 @@ def _pooled_queries(encoder: Encoder, groups: Mapping[str, Sequence[ImageLike]],
     return results
 
 
-def embed_person(encoder: Encoder, images: Iterable[ImageLike], stated: str | None) -> tuple[str, np.ndarray]:
+def embed_person(
+    encoder: Encoder, images: Iterable[ImageLike], stated: str | None, what: str = "query"
+) -> tuple[str, np.ndarray]:
     """The modality and the one embedding of some images of one person."""
-    return _pooled_queries(encoder, {"given": list(images)}, stated)["given"][:2]
+    return _pooled_people(encoder, {"given": list(images)}, stated, what)["given"][:2]
 
 
 def embed_people(encoder: Encoder, paths: list[str], stated: str | None) -> list[Embedded]:
     """An entry for each image, or folder of one person. One that cannot be read is an error."""
     folders = {path: images_below(Path(path), "", []) for path in paths if Path(path).is_dir()}
     groups = {path: _sampled(path, folders[path], _FRAMES_A_QUERY) if path in folders else [path] for path in paths}
-    results, embedded = _pooled_queries(encoder, groups, stated), []
+    results, embedded = _pooled_people(encoder, groups, stated), []
     for path in paths:
         modality, vector, members = results[path]
         names = [file.removeprefix(f"{path}/") for file, _ in members]
@@ -146,4 +152,26 @@ def embed_listed(
         content = content_key(*digests) if entry.is_track else digests[0]
         found: dict[str, Any] = {"frames": names, "content": content, "decoding": DECODING_VERSION}
         embedded.append(Embedded(replace(entry, modality=modality, stated=bool(stated), **found), vector))
+    return embedded
+
+
+def embed_footage(encoder: Encoder, source: Path, boxes: Boxes, stated: str | None) -> list[Embedded]:
+    """An entry for each track, with its times in seconds."""
+    stamp, reader, pools = stamp_of(str(source)), TrackReader(source, boxes, stated, FRAMES_A_TRACK), Pools(encoder)
+    for crop in reader:
+        member = [*crop.place[:2], *crop.corners], crop.place.fingerprint
+        pools.add((crop.track, crop.damage), member, resized(crop.pixels, encoder.size), crop.modality)
+    results: dict[Any, Any] = pools.results()
+    embedded = []
+    for track, key in reader.least_damaged({key: members for key, (*_, members) in results.items()}).items():
+        (modality, vector, members), (start, end) = results[key], map(reader.seconds.get, reader.spans[track])
+        places, fingerprints = map(list, zip(*members, strict=True))
+        entry = Entry(
+            *(f"{source}#{track}", modality, "footage", str(source), None, start, end, places, stamp),
+            content=content_key(stamp[0], track, places),
+            decoding=DECODING_VERSION,
+            stated=bool(stated),
+            fingerprints=fingerprints,
+        )
+        embedded.append(Embedded(entry, vector))
     return embedded
