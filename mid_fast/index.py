@@ -5,12 +5,12 @@ import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import closing
-from datetime import datetime
 from pathlib import Path
 
-from mid_fast.data.box_files import BOX_FORMATS
+from mid_fast.data.box_files import add_box_flags
 from mid_fast.runtime import cli
 from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.times import time_argument
 from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger("mid_fast")
@@ -32,13 +32,10 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
         default=[],
         help="images, folders, indexes or a video",
     )
-    add("--boxes", type=Path, metavar="FILE|FOLDER", help="a tracker's output for a video, or for a folder of frames")
-    add("--box-format", choices=BOX_FORMATS, help="where the boxes themselves do not show it")
-    add("--classes", type=int, metavar="N", nargs="+", help="the classes to keep; by default, the people's")
-    add("--preview", type=Path, metavar="FILE.png", help="also draw one frame with its boxes, to check them")
+    add_box_flags(parser)
     add("--tracks", action="store_true", help="each subfolder of a source is one track")
     add("--camera", metavar="NAME", help="a name to show with the matches")
-    add("--start", metavar="TIME", help="when the footage began, as 2027-01-02T21:30:00")
+    add("--start", type=time_argument, metavar="TIME", help="when the footage began, as 2027-01-02T21:30:00")
     add("--modality", choices=("auto", *MODALITIES), help="by default, as before, or else told from the pixels")
     add("--prune", action="store_true", help="erase what has gone, even half of a source or all of an empty folder")
     add("--restore", action="store_true", help="also add entries that were forgotten")
@@ -50,27 +47,24 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
         default=[],
         help="whole ids, or the files or folders they came from",
     )
+    add("--forget-before", type=time_argument, metavar="TIME", help="erase the entries that began before then")
     add("--list", action="store_true", help="print the entries")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--json", action="store_true", help="print JSON in place of a table")
     args = parser.parse_args(argv)
-    if not (args.add or args.forget or args.list):
-        parser.error("give --add, --forget or --list")
+    if not (args.add or args.forget or args.forget_before or args.list):
+        parser.error("give --add, --forget, --forget-before or --list")
     if args.add and not args.model:
         parser.error("--add needs --model")
     if not args.add and (given := [name for name in _WITH_ADD if getattr(args, name) not in (None, False, "auto")]):
         parser.error(f"--{given[0].replace('_', '-')} goes with --add")
-    try:
-        args.start = args.start and datetime.fromisoformat(args.start)
-    except ValueError:
-        parser.error(f"--start must be a date and time with the year first, as 2027-01-02T21:30:00, not {args.start!r}")
     return args
 
 
 def _add(args: Namespace) -> tuple[int, int]:
+    from mid_fast.data.tracks import Boxes
     from mid_fast.gallery.gallery import Adding, Gallery
     from mid_fast.gallery.scanning import Labels
-    from mid_fast.gallery.tracks import Boxes
     from mid_fast.runtime import hardware
     from mid_fast.serving.encoder import Encoder
 
@@ -89,13 +83,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from tabulate import tabulate
 
-    from mid_fast.gallery.forgetting import forget
+    from mid_fast.gallery.forgetting import forget, forget_before
     from mid_fast.gallery.index_file import IndexFile
     from mid_fast.reporting.answers import entry_json, printable, when
 
     embedded, forgotten = _add(args) if args.add else (0, 0)
     with closing(IndexFile(args.index)) as index:
         forgotten += forget(index, args.forget) if args.forget else 0
+        forgotten += forget_before(index, args.forget_before) if args.forget_before else 0
         with index.reading():
             counts = {modality: index.counts(modality)[0] for modality in MODALITIES}
             entries = list(index.everything().values()) if args.list else []

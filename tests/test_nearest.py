@@ -88,7 +88,7 @@ def test_it_reads_few_vectors_keeps_only_what_fits_and_follows_changes(room, tmp
             patch.setattr(IndexFile, "vectors_at", lambda *a, f=IndexFile.vectors_at: read.append(len(a[1])) or f(*a))
             gallery.search_embeddings(rows[-1:], "infrared")
         assert 10 <= sum(read) < 100
-        assert any(shard.held_bytes for _, shard in gallery._shards["visible"]) == bool(room)
+        assert any(shard.codes.held is not None for shard in gallery._shards["visible"]._shards.values()) == bool(room)
 
         other.forget(*(match.id for match in gallery.search_embeddings(rows[-1:], "infrared", 3)[0]))
         assert_exact(gallery, rows[-2:], 10)

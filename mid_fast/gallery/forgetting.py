@@ -9,11 +9,16 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 
+import numpy as np
+
 from mid_fast.gallery.entries import Entry, content_key, depth
+from mid_fast.gallery.filters import Filter
 from mid_fast.gallery.index_file import IndexFile, Stored
 from mid_fast.runtime.errors import UserError, some
+from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +41,8 @@ def marks_of(entry: Entry) -> list[int]:
         "image": [entry.stamp[:2], entry.content],
         "folder": [None],
         "footage": [entry.stamp[:2], *([number, *box] for number, _, *box in entry.frames)],
-        "embedding": [entry.added],
     }
-    return [content_key(entry.id, sign) >> 1 for sign in signs[entry.kind]]  # SQLite's integers are signed
+    return [content_key(entry.id, sign) >> 1 for sign in signs.get(entry.kind, [entry.added])]  # SQLite's are signed
 
 
 def _meant_by(name: str, index: IndexFile) -> tuple[Stored, int]:
@@ -56,6 +60,11 @@ def _own_depth(entry: Entry) -> int:
     return depth(entry.path or "/") + (entry.kind == "footage")  # a track lies inside its video
 
 
+def _erase(index: IndexFile, entries: Stored, depths: dict[int, int]) -> None:
+    index.erase(entries)
+    index.set_marks({mark: depths[slot] for slot, entry in entries.items() for mark in marks_of(entry)})
+
+
 def forget(index: IndexFile, names: Sequence[str]) -> int:
     """Erases the entries of those ids, or all that came from those files or folders. Returns how many."""
     with index.changing():
@@ -65,8 +74,24 @@ def forget(index: IndexFile, names: Sequence[str]) -> int:
             entries, name_depth = _meant_by(name, index)
             found |= entries
             depths |= {slot: max(name_depth, depths.get(slot, 0)) for slot in entries}
-        index.erase(found)
-        index.set_marks({mark: depths[slot] for slot, entry in found.items() for mark in marks_of(entry)})
+        _erase(index, found, depths)
         if copies := index.with_contents({entry.content for entry in found.values() if entry.kind != "footage"}):
             log.warning("The same pictures remain under other names: %s", some(e.id for e in copies.values()))
+    return len(found)
+
+
+def forget_before(index: IndexFile, time: datetime) -> int:
+    """Erases the entries that began before `time`. One with no date goes if it was added before. Returns how many."""
+    if not (older := Filter.checked(None, None, time)).before:
+        raise UserError("forget_before needs a datetime")
+    with index.changing():
+        found = index.added_before(older.before.timestamp())
+        undated = -len(found)
+        for modality in MODALITIES:
+            entries = index.columns(modality, range(index.last_slot() + 1))
+            found |= index.at(entries.slots[older.passes(entries)].tolist())
+            undated += int(np.isnan(entries.starts).sum())
+        _erase(index, found, {slot: _own_depth(entry) for slot, entry in found.items()})
+    if undated:
+        log.warning("Kept %d entries that have no date, and may be older. Add their sources with --start.", undated)
     return len(found)

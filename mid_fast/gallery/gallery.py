@@ -5,27 +5,30 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from mid_fast.data.footage import VIDEO_SUFFIXES
+from mid_fast.data.footage import VIDEO_SUFFIXES, spread
 from mid_fast.data.images import ImageLike, several
 from mid_fast.data.listing import IMAGE_SUFFIXES
+from mid_fast.data.tracks import Boxes
 from mid_fast.gallery import nearest
 from mid_fast.gallery.change import Change, Outcome
 from mid_fast.gallery.entries import Embedded, Entry, Match
-from mid_fast.gallery.forgetting import forget, spellings
+from mid_fast.gallery.filters import EVERYTHING, Cameras, Filter, camera_name
+from mid_fast.gallery.forgetting import forget, forget_before, spellings
 from mid_fast.gallery.index_file import IndexFile, Stored
 from mid_fast.gallery.indexes import Indexes
 from mid_fast.gallery.scanning import Labels, scan_footage, scan_images
-from mid_fast.gallery.shards import Shards
-from mid_fast.gallery.sources import embed_people, embed_person
-from mid_fast.gallery.tracks import Boxes
+from mid_fast.gallery.shards import Selection, Shards
+from mid_fast.gallery.sources import FRAMES_A_TRACK, embed_people, embed_person
 from mid_fast.runtime.errors import UserError, some
+from mid_fast.runtime.times import instant
 from mid_fast.scoring import calibration
 from mid_fast.serving.encoder import Encoder
 from mid_fast.settings.modality import MODALITIES, modality_index
@@ -53,6 +56,7 @@ class Search(NamedTuple):
     rerank: bool = False
     false_alarms: float | None = None
     modalities: Sequence[str] = MODALITIES
+    where: Filter = EVERYTHING
 
 
 class Adding(NamedTuple):
@@ -72,6 +76,14 @@ def is_index(path: Path) -> bool:
 
 def _stated(modality: str) -> str | None:
     return Labels.checked(modality).stated(None)
+
+
+def _sighting(camera: Any, start: Any, end: Any = None) -> tuple[str | None, datetime | None, datetime | None]:
+    """A caller's camera, start and end, checked. Either time stands for the other, if that is not given."""
+    start, end = instant(start, "start"), instant(end, "end")
+    if start and end and end.timestamp() < start.timestamp():
+        raise UserError(f"the end, {end}, is before the start, {start}")
+    return camera_name(camera), start or end, end or start
 
 
 class Gallery:
@@ -168,7 +180,7 @@ class Gallery:
             tracks: each subfolder of a source is one track, and so one entry.
             boxes: a tracker's file or folder. Each of its tracks is an entry, whose id ends with the track's number.
             camera: a name to show with the matches.
-            start: when the footage began, or the images were taken.
+            start: when the footage began, or the images were taken. A time with no zone is local time.
             modality: `visible` or `infrared`, or `auto` to tell each entry's from its pixels, as for a new source.
             prune: erase what has gone even if that is half of a source, or all of a folder that is now empty.
             restore: also add entries that were forgotten.
@@ -204,13 +216,22 @@ class Gallery:
                 scan_images(change, self.encoder, path, adding.tracks, adding.labels)
         return change.commit() if paths else Outcome(0, 0)
 
-    def add_embeddings(self, embeddings: np.ndarray | torch.Tensor, ids: Sequence[str], modality: str) -> None:
+    def add_embeddings(
+        self,
+        embeddings: np.ndarray | torch.Tensor,
+        ids: Sequence[str],
+        modality: str,
+        *,
+        camera: str | int | Sequence[str | int | None] | None = None,
+        start: datetime | Sequence[datetime | None] | None = None,
+    ) -> None:
         """Adds an entry for each row of (n, D) `embeddings` from this encoder, in place of any with the same id.
 
         Args:
             embeddings: they are scaled to unit length.
             ids: a different name for each row.
             modality: `visible` or `infrared`.
+            camera, start: where and when the rows were seen; one value for all, or a list with one for each.
 
         Example:
             gallery.add_embeddings(encoder.encode(crops, "visible"), ["a", "b"], "visible")
@@ -219,10 +240,64 @@ class Gallery:
         modality_index(modality)
         if len(ids) != len(vectors) or len(set(ids)) < len(ids):
             raise UserError(f"{len(vectors)} embeddings need as many different ids, not {len(set(ids))}")
-        now = time.time()
+        now, each = (
+            time.time(),
+            [v if isinstance(v, list | tuple | np.ndarray) else [v] * len(ids) for v in (camera, start)],
+        )
+        if any(len(values) != len(ids) for values in each):
+            raise UserError(f"{len(ids)} embeddings need one camera and one start, or as many of each")
+        rows = zip(ids, map(_sighting, *each), strict=True)
+        self._store((Entry(id, modality, "embedding", None, *seen, added=now) for id, seen in rows), vectors)
+
+    def add_track(
+        self,
+        id: str,
+        crops: Sequence[ImageLike],
+        modality: str = "auto",
+        *,
+        camera: str | int | None = None,
+        start: datetime | None = None,
+        end: datetime | None = None,
+    ) -> Entry:
+        """Adds one person's finished track, in place of any entry with that id. The crops are not kept.
+
+        Args:
+            id: the entry's name.
+            crops: arrays, PIL images or paths, in the order of time. Up to 8, spread along them, are embedded.
+            modality: theirs; `auto` tells it from the pixels.
+            camera: the camera's name.
+            start, end: of the track. A time with no zone is local time.
+
+        Example:
+            gallery.add_track(f"gate/{number}", crops, "visible", camera="gate", start=first_seen, end=datetime.now())
+        """
+        if isinstance(crops, np.ndarray) and crops.ndim < 4:
+            raise UserError("crops must be a list of images; for one image, give [crop]")
+        images, sighting = list(several(crops)), _sighting(camera, start, end)
+        chosen = [images[place] for place in spread(len(images), FRAMES_A_TRACK)]
+        modality, vector = embed_person(self.encoder, chosen, _stated(modality), "track")
+        self._store([entry := Entry(str(id), modality, "arrays", None, *sighting, added=time.time())], [vector])
+        return entry
+
+    def _store(self, entries: Iterable[Entry], vectors: Iterable[np.ndarray]) -> None:
         change = Change(self._indexes)
-        change.add(map(Embedded, (Entry(id, modality, "embedding", added=now) for id in ids), vectors))
+        change.add(map(Embedded, entries, vectors))
         change.commit()
+
+    def forget_before(self, time: datetime) -> int:
+        """Erases the entries that began before `time`, as `forget` would, and returns how many.
+
+        An entry with no date goes if it was added before that time.
+
+        Example:
+            gallery.forget_before(datetime.now() - timedelta(days=30))
+        """
+        return forget_before(self._index, time)
+
+    def cameras(self) -> list[str]:
+        """The names of its entries' cameras, sorted."""
+        with self._indexes.reading():
+            return sorted(filter(None, set().union(*(shards.cameras() for shards in self._shards.values()))))
 
     def forget(self, *ids: PathLike) -> int:
         """Erases those entries, or all that came from those files or folders, leaving no byte. Returns how many.
@@ -277,6 +352,10 @@ class Gallery:
         modality: str = "auto",
         top: int = 10,
         false_alarms: float | None = None,
+        *,
+        camera: Cameras = None,
+        after: datetime | None = None,
+        before: datetime | None = None,
     ) -> list[Match]:
         """The `top` matches of each modality, the other one first, for images or a folder of one person, or a `Query`.
 
@@ -288,10 +367,13 @@ class Gallery:
             modality: theirs; `auto` tells it from the pixels.
             top: the number of matches of each modality.
             false_alarms: a share between 0 and 1, such as 0.1.
+            camera: search only the entries of this camera, or of these.
+            after, before: search only the entries that were seen between them. A time with no zone is local time.
 
         Example:
             leads = [match for match in gallery.search("night.png", false_alarms=0.1) if match.above_threshold]
         """
+        where = Filter.checked(camera, after, before)
         if isinstance(images, str | os.PathLike):
             (query,) = self.queries([images], modality)
         else:
@@ -300,27 +382,45 @@ class Gallery:
                 if isinstance(images, Query)
                 else Query(*embed_person(self.encoder, several(images), _stated(modality)))
             )
-        matches = self.search_queries([query], Search(top, false_alarms=false_alarms))[0]
-        for unjudged in {match.modality for match in matches if false_alarms and match.above_threshold is None}:
-            log.warning("There is too little data for a threshold among the %s entries.", unjudged)
-        return matches
+        return self._search([query], Search(top, false_alarms=false_alarms, where=where))[0]
 
-    def search_embeddings(self, queries: np.ndarray | torch.Tensor, modality: str, top: int = 10) -> list[list[Match]]:
+    def search_embeddings(
+        self,
+        queries: np.ndarray | torch.Tensor,
+        modality: str,
+        top: int = 10,
+        false_alarms: float | None = None,
+        *,
+        camera: Cameras = None,
+        after: datetime | None = None,
+        before: datetime | None = None,
+    ) -> list[list[Match]]:
         """`search` for each row of (n, D) embeddings of `modality`.
 
         Example:
-            for matches in gallery.search_embeddings(encoder.encode(crops, "infrared"), "infrared", top=5):
-                print(matches[0].id, matches[0].score)
+            for matches in gallery.search_embeddings(encoder.encode(crops, "infrared"), "infrared", camera="gate"):
+                print([(match.id, match.score) for match in matches])
         """
         modality_index(modality)
-        return self.search_queries([Query(modality, row) for row in self._unit_rows(queries).numpy()], Search(top))
+        search = Search(top, false_alarms=false_alarms, where=Filter.checked(camera, after, before))
+        return self._search([Query(modality, row) for row in self._unit_rows(queries).numpy()], search)
 
-    def threshold(self, query: str, gallery: str, false_alarms: float) -> calibration.Threshold:
+    def _search(self, queries: Sequence[Query], search: Search) -> list[list[Match]]:
+        answers = self.search_queries(queries, search)
+        judged = chain.from_iterable(answers if search.false_alarms else ())
+        for modality in {match.modality for match in judged if match.above_threshold is None}:
+            log.warning("There is too little data for a threshold among the %s entries.", modality)
+        return answers
+
+    def threshold(
+        self, query: str, gallery: str, false_alarms: float, where: Filter = EVERYTHING
+    ) -> calibration.Threshold:
         """For queries of one modality among this gallery's entries of another. Raises `TooLittleData`.
 
         Args:
             query, gallery: each is `visible` or `infrared`.
             false_alarms: the share of searches for someone absent that may give a match.
+            where: the search's filter, since the threshold depends on the number of entries searched.
 
         Example:
             print(gallery.threshold("infrared", "visible", 0.1).keeps)
@@ -328,7 +428,10 @@ class Gallery:
         if not 0 < false_alarms < 1:
             raise UserError(f"false alarms is a share between 0 and 1, such as 0.1, not {false_alarms}")
         with self._indexes.reading():
-            counts = self._indexes.counts(gallery)
+            if where == EVERYTHING:
+                counts = self._indexes.counts(gallery)
+            else:
+                counts = len(selection := self._shards[gallery].select(where)), selection.tracks
         return calibration.threshold(
             self.encoder.calibration, calibration.pair_name(query, gallery), false_alarms, *counts
         )
@@ -341,27 +444,27 @@ class Gallery:
         vectors = np.array([query.vector for query in queries], np.float32)
         with self._indexes.reading():
             for modality in search.modalities if queries else ():
-                if not (gallery := self._shards[modality].refreshed()):
+                if not (gallery := self._shards[modality].select(search.where)):
                     continue
-                own = [self._slot_of(query, modality) for query in queries]
+                own = [self._slot_of(query, gallery) for query in queries]
                 found = nearest.search(vectors, gallery, search.top, search.rerank, own)
                 entries = self._indexes.at({hit.slot for hits in found for hit in hits})
-                bars = {m: self._bar(m, modality, search.false_alarms) for m in {query.modality for query in queries}}
+                bars = {m: self._bar(m, modality, search) for m in {query.modality for query in queries}}
                 for query, hits, answer in zip(queries, found, answers, strict=True):
                     answer[modality] = [_match(entries[hit.slot], hit, bars[query.modality]) for hit in hits]
         order = [sorted(answer, key=query.modality.__eq__) for query, answer in zip(queries, answers, strict=True)]
         return [[match for m in each for match in answer[m]] for each, answer in zip(order, answers, strict=True)]
 
-    def _bar(self, query: str, gallery: str, false_alarms: float | None) -> float | None:
+    def _bar(self, query: str, gallery: str, search: Search) -> float | None:
         try:
-            return None if false_alarms is None else self.threshold(query, gallery, false_alarms).standing
+            rate = search.false_alarms
+            return None if rate is None else self.threshold(query, gallery, rate, search.where).standing
         except calibration.TooLittleData:
             return None
 
-    def _slot_of(self, query: Query, modality: str) -> int | None:
-        if not (query.entry and query.is_entry and query.modality == modality):
-            return None
-        return next(iter(self._with_id(query.entry.id)), None)
+    def _slot_of(self, query: Query, gallery: Selection) -> int | None:
+        slots = self._with_id(query.entry.id) if query.entry and query.is_entry else ()
+        return next((slot for slot in slots if slot in gallery), None)
 
 
 def _match(entry: Entry, hit: nearest.Hit, bar: float | None) -> Match:

@@ -22,9 +22,11 @@ import numpy as np
 
 from mid_fast.gallery.database import Database
 from mid_fast.gallery.entries import Entry, file_content
+from mid_fast.gallery.filters import Columns
 from mid_fast.ops.search import HEADER_BYTES, codes_of
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.times import instant
 from mid_fast.settings.modality import MODALITIES
 
 FORMAT_VERSION = 4
@@ -48,6 +50,7 @@ CREATE TABLE unused_vectors (slot INTEGER PRIMARY KEY);
 _TELLING = "id", "path", "content", "details"
 _DETAILS = ["kind", "camera", "start", "end", "frames", "stamp", "decoding", "stated", "added"]
 _DETAILS += ["scope", "began", "fingerprints"]  # version 3 lacks these
+_TIMES = "start", "end", "began"
 _details_of, _to_json = attrgetter(*_DETAILS), json.JSONEncoder(default=datetime.isoformat).encode
 
 Stored = dict[int, Entry]  # by slot, which is the order of adding
@@ -61,6 +64,17 @@ class Census(NamedTuple):
     signature: object
 
 
+def _detail(name: str) -> str:
+    """SQL for one of a row's `_DETAILS`."""
+    return f"json_extract(CAST(details AS TEXT), '$[{_DETAILS.index(name)}]')"
+
+
+def _milliseconds(name: str) -> str:
+    """SQL for one of its times, since 1970. It is null unless that is a date."""
+    days = f"julianday({_detail(name)}, 'utc') - 2440587.5"
+    return f"CASE typeof({_detail(name)}) WHEN 'text' THEN round(({days}) * 864e5) END"
+
+
 def _row(entry: Entry) -> tuple[Any, ...]:
     details = _to_json(_details_of(entry)).encode()
     texts = os.fsencode(entry.id), os.fsencode(entry.path or ""), entry.content.to_bytes(8), details
@@ -70,7 +84,8 @@ def _row(entry: Entry) -> tuple[Any, ...]:
 def _entry(infrared: int, id: bytes, path: bytes, content: bytes, details: bytes) -> Entry:
     fields = dict(zip(_DETAILS, json.loads(details.decode()), strict=False))
     if isinstance(fields["start"], str):
-        fields |= {name: datetime.fromisoformat(fields[name]) for name in ("start", "end", "began") if fields.get(name)}
+        # Version 3 may have no zone, which then means local time.
+        fields |= {key: instant(datetime.fromisoformat(fields[key]), key) for key in _TIMES if fields.get(key)}
     if fields["camera"] is not None:
         fields["camera"] = str(fields["camera"])  # version 3 may hold a number
     return Entry(
@@ -122,8 +137,19 @@ class IndexFile(Database):
         with super().changing():
             if self._format_version() < FORMAT_VERSION:
                 self.rows(_FORGOTTEN)
+                self._give_times_their_offsets()
                 self.rows(f"PRAGMA user_version = {FORMAT_VERSION}")
             yield
+
+    def _give_times_their_offsets(self) -> None:
+        """Or they would move with the machine's zone. Rows cannot grow, so all are written anew, in their order."""
+        start = _detail("start")
+        if self.rows(f"SELECT 1 FROM entries WHERE live AND typeof({start}) = 'text' AND {start} NOT GLOB '*T*[+-]*'"):
+            slots, places = zip(*self.rows("SELECT slot, vector FROM entries WHERE live"), strict=True)
+            for first in range(0, len(slots), _AT_ONCE):
+                entries = self.at(part := slots[first : first + _AT_ONCE])
+                self._blank(part)
+                self._insert([entries[slot] for slot in part], places[first : first + _AT_ONCE])
 
     def _select(self, condition: str, values: Sequence[Any] = ()) -> Stored:
         query = f"SELECT slot, infrared, id, path, content, details FROM entries WHERE live AND {condition}"
@@ -192,6 +218,21 @@ class IndexFile(Database):
         pairs = np.fromiter(chain.from_iterable(self._of_modality("slot, vector", modality, slots)), np.int64)
         return pairs[::2], pairs[1::2]
 
+    def columns(self, modality: str, slots: range) -> Columns:
+        """Of that modality's entries in those slots."""
+        wanted = f"slot, track, {_milliseconds('start')}, {_milliseconds('end')}, CAST({_detail('camera')} AS TEXT)"
+        *numbers, cameras = list(zip(*self._of_modality(wanted, modality, slots), strict=True)) or [()] * 5
+        found, tracks, starts, ends = np.array(numbers, float)
+        names = {name: place for place, name in enumerate(dict.fromkeys(cameras))}
+        places = np.fromiter(map(names.get, cameras), np.intp)
+        ends[np.isnan(ends) & ~np.isnan(starts)] = np.inf
+        return Columns(found.astype(np.int64), tracks > 0, list(names), places, starts, ends)
+
+    def added_before(self, seconds: float) -> Stored:
+        """The entries with no date that are known to have been added before that time, since 1970."""
+        undated = f"typeof({_detail('start')}) != 'text'"
+        return self._select(f"{undated} AND {_detail('added')} > 0 AND {_detail('added')} < ?", [seconds])
+
     def _rows_at(self, table: str, places: np.ndarray, size: int) -> np.ndarray:
         query = f"SELECT data FROM json_each(?) asked CROSS JOIN {table} ON slot = asked.value"
         data, end = (rows := np.empty(len(places) * size, np.uint8)).data, 0
@@ -222,8 +263,16 @@ class IndexFile(Database):
         run(f"INSERT INTO unused_vectors {its_place}", rows)
         for table in "vectors", "codes":
             run(f"UPDATE {table} SET data = zeroblob(length(data)) WHERE slot = ({its_place})", rows)
+        self._blank(slot for (slot,) in rows)
+
+    def _blank(self, slots: Iterable[int]) -> None:
         zeros = ", ".join(f"{column} = zeroblob(length({column}))" for column in _TELLING)
-        run(f"UPDATE entries SET live = 0, {zeros} WHERE slot = ?", rows)
+        self._connection.executemany(f"UPDATE entries SET live = 0, {zeros} WHERE slot = ?", zip(slots))
+
+    def _insert(self, entries: Sequence[Entry], places: Sequence[int]) -> None:
+        columns = "live, vector, infrared, track, id, path, content, details"
+        described = ((place, *_row(entry)) for place, entry in zip(places, entries, strict=True))
+        self._connection.executemany(f"INSERT INTO entries ({columns}) VALUES (1, ?, ?, ?, ?, ?, ?, ?)", described)
 
     def append(self, entries: Sequence[Entry], vectors: Iterable[np.ndarray]) -> None:
         """Adds them after all others, with their vectors in any unused places. Call it inside `changing`."""
@@ -239,9 +288,7 @@ class IndexFile(Database):
                 values = list(zip(rows, places, strict=True))
                 run(f"UPDATE {table} SET data = ? WHERE slot = ?", values[: len(unused)])
                 run(f"INSERT INTO {table} (data, slot) VALUES (?, ?)", values[len(unused) :])
-            columns = "live, vector, infrared, track, id, path, content, details"
-            described = ((place, *_row(entry)) for place, entry in zip(places, part, strict=True))
-            run(f"INSERT INTO entries ({columns}) VALUES (1, ?, ?, ?, ?, ?, ?, ?)", described)
+            self._insert(part, places)
 
     def has_marks(self) -> bool:
         """Whether anything that was forgotten is kept out."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mid_fast.gallery.shards import Shards
+from mid_fast.gallery.shards import Selection
 from mid_fast.ops.search import WIDEST, Scan, score_all, score_pairs
 from mid_fast.scoring.rerank import reranked_scores
 
@@ -41,12 +41,12 @@ def _first_of_each(query: np.ndarray, scores: np.ndarray, count: int) -> np.ndar
     return order[np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes) < count]
 
 
-def _by_every_score(queries: np.ndarray, gallery: Shards, count: int) -> Nearest:
+def _by_every_score(queries: np.ndarray, gallery: Selection, count: int) -> Nearest:
     found, sums = [], np.zeros((len(queries), 2))
-    for start, shard in gallery:
-        scores = score_all(queries, shard.vectors())
+    for start, part in gallery:
+        scores = score_all(queries, part.vectors())
         sums += np.stack([scores.sum(1, dtype=float), np.einsum("qn,qn->q", scores, scores, dtype=float)], 1)
-        bars = torch.from_numpy(scores).topk(min(count, len(shard))).values[:, -1:].numpy()
+        bars = torch.from_numpy(scores).topk(min(count, scores.shape[1])).values[:, -1:].numpy()
         kept = scores >= bars
         if kept.sum() > 2 * count * len(queries):  # of a flood of ties, only the first few can matter
             kept &= (scores > bars) | ((scores == bars).cumsum(1) <= count)
@@ -57,23 +57,28 @@ def _by_every_score(queries: np.ndarray, gallery: Shards, count: int) -> Nearest
     return Nearest(scores[best], rows[best], sums)
 
 
-def _exact_scores(queries: np.ndarray, gallery: Shards, listed: np.ndarray) -> np.ndarray:
+def _exact_scores(queries: np.ndarray, gallery: Selection, listed: np.ndarray) -> np.ndarray:
     scores = np.empty(len(listed), np.float32)
     for which, vectors, rows in gallery.vectors_of(listed["row"]):
         scores[which] = score_pairs(queries, vectors, listed["query"][which], rows)
     return scores
 
 
-def _by_codes(queries: np.ndarray, gallery: Shards, count: int) -> tuple[np.ndarray, Nearest]:
+def _reaches(listed: np.ndarray, values: np.ndarray, floors: np.ndarray) -> np.ndarray:
+    """Whether each listed entry's value is at least its query's floor."""
+    return values >= floors.take(listed["query"])
+
+
+def _by_codes(queries: np.ndarray, gallery: Selection, count: int) -> tuple[np.ndarray, Nearest]:
     """Which of the queries the codes could serve, and the answers of those."""
     scan, parts = Scan.start(queries, count, int(_LISTED_SHARE * len(gallery)) + _LISTED_A_MATCH * count), []
-    for start, shard in gallery:
-        parts.append(part := scan.shortlist(shard.codes()))
+    for start, (shard, rows) in gallery:
+        parts.append(part := scan.shortlist(*shard.codes.holding(rows)))
         part["row"] += start
     mean, square = scan.sums.T / len(gallery)
     served = (scan.quota >= 0) & (square - mean**2 >= (_LEAST_SPREAD * scan.noise) ** 2)
     floors = np.where(served, scan.floors[:, 0], np.inf)
-    listed = np.concatenate([part[part["ceiling"] >= floors[part["query"]]] for part in parts])
+    listed: np.ndarray = np.concatenate([part[_reaches(part, part["ceiling"], floors)] for part in parts])
 
     # The likeliest are scored first. Their exact scores are a far higher floor, which rules out most of the others.
     scores, likeliest = (
@@ -82,16 +87,16 @@ def _by_codes(queries: np.ndarray, gallery: Shards, count: int) -> tuple[np.ndar
     )
     scores[likeliest] = _exact_scores(queries, gallery, listed[likeliest])
     floors[served] = scores[likeliest].reshape(-1, count).min(1)
-    others = np.isinf(scores) & (listed["ceiling"] >= floors[listed["query"]])
+    others = np.isinf(scores) & _reaches(listed, listed["ceiling"], floors)
     scores[others] = _exact_scores(queries, gallery, listed[others])
 
-    reaching = scores >= floors[listed["query"]]
+    reaching = _reaches(listed, scores, floors)
     listed, scores = listed[reaching], scores[reaching]
     best = _first_of_each(listed["query"], scores, count).reshape(-1, count)
     return served, Nearest(scores[best], listed["row"][best], scan.sums[served])
 
 
-def top_matches(queries: np.ndarray, gallery: Shards, count: int) -> Nearest:
+def top_matches(queries: np.ndarray, gallery: Selection, count: int) -> Nearest:
     """The best `count` for each of (n, D) unit `queries`, or all if there are fewer. Ties are in gallery order."""
     count, n = min(count, len(gallery)), len(queries)
     found = Nearest(np.empty((n, count), np.float32), np.empty((n, count), np.int64), np.empty((n, 2)))
@@ -111,7 +116,7 @@ def top_matches(queries: np.ndarray, gallery: Shards, count: int) -> Nearest:
     return found
 
 
-def _reranked_order(query: np.ndarray, gallery: Shards, rows: np.ndarray) -> np.ndarray:
+def _reranked_order(query: np.ndarray, gallery: Selection, rows: np.ndarray) -> np.ndarray:
     nearest = np.empty((len(rows), len(query)), np.float32)
     for which, vectors, places in gallery.vectors_of(rows):
         nearest[which] = vectors[places]
@@ -119,7 +124,9 @@ def _reranked_order(query: np.ndarray, gallery: Shards, rows: np.ndarray) -> np.
     return scores.argsort(descending=True, stable=True).numpy()
 
 
-def search(queries: np.ndarray, gallery: Shards, top: int, rerank: bool, own: Sequence[int | None]) -> list[list[Hit]]:
+def search(
+    queries: np.ndarray, gallery: Selection, top: int, rerank: bool, own: Sequence[int | None]
+) -> list[list[Hit]]:
     """Each query's hits, best first, without the slot that is its `own`. They never depend on other queries."""
     answers, wanted = [], max(top, RERANKED) if rerank else top
     found = top_matches(queries, gallery, wanted + 1)
