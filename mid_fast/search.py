@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mid_fast.runtime import cli
-from mid_fast.runtime.errors import UserError
+from mid_fast.runtime.errors import UserError, some
+from mid_fast.runtime.times import time_argument
 from mid_fast.settings.modality import MODALITIES
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ def _arguments(argv: Sequence[str] | None) -> Namespace:
     add("--query", metavar="IMAGE|FOLDER", help="each is one person", **several)  # type: ignore[arg-type]
     add("--query-track", metavar="ID", help="an entry of the gallery, by its id or the end of it", **several)  # type: ignore[arg-type]
     add("--query-modality", help="by default, told from the pixels", **modalities)  # type: ignore[arg-type]
+    add("--camera", metavar="NAME", help="search only these cameras' entries", **several)  # type: ignore[arg-type]
+    add("--after", type=time_argument, metavar="TIME", help="search only from then on, as 2027-01-02T21:30")
+    add("--before", type=time_argument, metavar="TIME", help="search only until then")
     add("--top", type=int, metavar="N", default=10, help="matches of each modality for each query (default: 10)")
     bar = parser.add_mutually_exclusive_group().add_argument
     bar("--false-alarms", type=float, metavar="RATE", help="the share of searches for someone absent that may match")
@@ -67,11 +71,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command."""
     args = _arguments(argv)
 
+    from mid_fast.gallery.filters import Filter
     from mid_fast.gallery.gallery import Search
     from mid_fast.reporting import answers, sheet
     from mid_fast.runtime import hardware
     from mid_fast.serving.encoder import Encoder
 
+    where = Filter.checked(args.camera or None, args.after, args.before)
     for path in args.sheet:
         sheet.check_sheet_path(path)
     hardware.keep_freed_memory()
@@ -88,9 +94,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(
                 f"the gallery holds {held[0]} images, not {searched[0]}" if held else "the gallery is empty"
             )
+        if args.camera and (unknown := sorted(set(args.camera) - set(known := gallery.cameras()))):
+            raise UserError(f"--camera: the gallery has no camera {some(unknown)}. It has: {some(known, 20) or 'none'}")
 
-        found = gallery.search_queries(queries, Search(args.top, args.rerank, args.false_alarms, searched))
-        bar = answers.Bar(args.min_score, args.false_alarms)
+        found = gallery.search_queries(queries, Search(args.top, args.rerank, args.false_alarms, searched, where))
+        bar = answers.Bar(args.min_score, args.false_alarms, where)
         results = [answers.answer(gallery, query, matches, bar) for query, matches in zip(queries, found, strict=True)]
     if args.json:
         settings = {name: getattr(args, name) for name in ("min_score", "false_alarms", "rerank")}

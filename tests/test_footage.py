@@ -65,7 +65,7 @@ def test_a_folder_of_frames_is_taken_in_natural_order(encoder, tmp_path):
 
 def test_times_come_from_the_videos_own_timestamps(encoder, tmp_path):
     video = write_footage(tmp_path / "a.mkv", milliseconds=lambda frame: 5000 + 10 * frame**2)
-    gallery, start = Gallery(None, encoder), datetime(2027, 1, 2, 23, 59, 59)
+    gallery, start = Gallery(None, encoder), datetime(2027, 1, 2, 23, 59, 59).astimezone()
     gallery.add(video, boxes=video.with_suffix(".txt"))
     assert {e.id[-3:]: (e.start, e.end) for e in gallery.entries()}["#12"] == pytest.approx((1.2, 15.99))
     gallery.add(video, boxes=video.with_suffix(".txt"), camera="gate", start=start)
@@ -192,13 +192,13 @@ def test_the_commands_add_search_by_track_list_and_forget(run, tmp_path, capsys)
         ("visible", 1),
         ("visible", 2),
     ]
-    assert {m["start"] for m in result["matches"]} == {
+    assert {m["start"][:-6] for m in result["matches"]} == {
         "2027-01-02T09:30:00",
         "2027-01-02T09:30:01",
         "2027-01-02T09:30:01.900000",
     }
     page = (tmp_path / "a.html").read_text()
-    assert page.count("<img") == 18 and "<script" not in page and "&lt;script&gt;" in page
+    assert page.count("<img") == 24 and "<script" not in page and "&lt;script&gt;" in page
     with pytest.raises(UserError, match="several entries match"):
         call(search, *query[:-1], "7")
 

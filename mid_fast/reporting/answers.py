@@ -5,23 +5,21 @@ from datetime import datetime
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from mid_fast.gallery.entries import Entry, Match, Time
+from mid_fast.gallery.filters import EVERYTHING, Filter
 from mid_fast.gallery.gallery import Gallery, Query
-from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.calibration import TooLittleData, kept_by_cosine, pair_name
 
 CAUTION = "A match is a lead for a person to check. A search cannot show that someone is absent."
-_STRIP = 3  # frames shown of a track
 
 
 @dataclass(frozen=True)
 class Bar:
-    """What the user asked of a match: a least cosine, a rate of false alarms, or neither."""
+    """What the user asked of a match: a least cosine, a rate of false alarms, or neither; and where to look."""
 
     min_score: float | None = None
     false_alarms: float | None = None
+    where: Filter = EVERYTHING
 
 
 @dataclass(frozen=True)
@@ -43,13 +41,24 @@ class Answer:
     modality: str
     source: Entry | None  # of the query's pictures
     rankings: list[Ranking]
+    scope: str  # a sentence on the cameras and times that were searched, if they were not all
 
 
 def answer(gallery: Gallery, query: Query, matches: list[Match], bar: Bar) -> Answer:
     """Judges a query's matches against the `bar`."""
     groups = groupby(matches, lambda match: match.modality)
     rankings = [_ranking(gallery, query.modality, modality, list(group), bar) for modality, group in groups]
-    return Answer(query.entry.id if query.entry else "", query.modality, query.entry, rankings)
+    return Answer(
+        query.entry.id if query.entry else "", query.modality, query.entry, rankings, _scope(bar.where, rankings)
+    )
+
+
+def _scope(where: Filter, rankings: list[Ranking]) -> str:
+    if where == EVERYTHING:
+        return "" if rankings else "The gallery has no other entry."
+    limits = [f"from {' or '.join(sorted(printable(str(name)) for name in where.cameras))}"] if where.cameras else []
+    limits += [f"{word} {_clock(time)}" for word, time in (("after", where.after), ("before", where.before)) if time]
+    return f"Only entries {', '.join(limits)} were searched{'' if rankings else ', and there are none'}."
 
 
 def _ranking(gallery: Gallery, query: str, modality: str, nearest: list[Match], bar: Bar) -> Ranking:
@@ -62,7 +71,7 @@ def _ranking(gallery: Gallery, query: str, modality: str, nearest: list[Match], 
         note = f"A score of {bar.min_score:g} keeps {share} of true matches."
     elif bar.false_alarms is not None:
         try:
-            standing, keeps = gallery.threshold(query, modality, bar.false_alarms)
+            standing, keeps = gallery.threshold(query, modality, bar.false_alarms, bar.where)
         except TooLittleData as reason:
             unknown = {"false_alarms": bar.false_alarms, "standing": None, "keeps": None, "reason": str(reason)}
             return Ranking(modality, nearest, passed, unknown, f"There is too little data for a threshold: {reason}.")
@@ -104,17 +113,14 @@ def when(entry: Entry) -> str:
     return start if start == end else f"{start} to {end}"
 
 
+def whereabouts(entry: Entry | None) -> tuple[str, ...]:
+    """Its camera and time, as far as they are known."""
+    return tuple(map(printable, filter(None, (entry.camera, when(entry))))) if entry else ()
+
+
 def remarks(match: Match, passed: bool | None) -> list[str]:
     """What must be said beside a match."""
     return ["below the threshold"] * (passed is False) + [f"file {match.file_state}"] * bool(match.file_state)
-
-
-def strip(entry: Entry | None) -> list[np.ndarray]:
-    """Some of its pictures, or none if they can no longer be read."""
-    try:
-        return entry.pictures(_STRIP) if entry else []
-    except UserError:
-        return []
 
 
 def entry_json(entry: Entry) -> dict[str, Any]:
@@ -135,6 +141,7 @@ def answer_json(answer: Answer) -> dict[str, Any]:
     return {
         "query": answer.name,
         "modality": answer.modality,
+        **{key: answer.source and entry_json(answer.source)[key] for key in ("camera", "start", "end")},
         "matches": matches,
         "below_threshold": below,
         "thresholds": thresholds,
@@ -143,10 +150,11 @@ def answer_json(answer: Answer) -> dict[str, Any]:
 
 def answer_text(answer: Answer) -> str:
     """An answer, as the terminal shows it."""
-    lines = [f"{printable(answer.name)} ({answer.modality})"]
+    lines = ["  ".join([f"{printable(answer.name)} ({answer.modality})", *whereabouts(answer.source)])]
+    lines += [f"  {answer.scope}"] * bool(answer.scope)
     for ranking in answer.rankings:
         lines.append(f"  Among the {ranking.modality} entries. {ranking.note}".rstrip())
         for rank, (match, passed) in enumerate(zip(ranking.nearest, ranking.passed, strict=True), 1):
-            words = match.id, match.camera, when(match), *(f"({remark})" for remark in remarks(match, passed))
-            lines.append(f"{rank:5}  {match.score:7.4f}  {'  '.join(map(printable, filter(None, words)))}")
+            words = printable(match.id), *whereabouts(match), *(f"({remark})" for remark in remarks(match, passed))
+            lines.append(f"{rank:5}  {match.score:7.4f}  {'  '.join(words)}")
     return "\n".join(lines)

@@ -1,38 +1,35 @@
 """A search's answers with their pictures: a contact sheet, or one HTML page."""
 
-import base64
-import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from mid_fast.data.images import resized
+from mid_fast.data.footage import cropped
+from mid_fast.data.images import read_picture, resized
 from mid_fast.data.sheets import SHEET_MAKER, refuse_other_file, save_sheet
-from mid_fast.reporting.answers import CAUTION, Answer, Ranking, printable, remarks, short_name, strip, when
+from mid_fast.gallery.entries import Entry
+from mid_fast.reporting.answers import CAUTION, Answer, Ranking, printable, remarks, short_name, whereabouts
+from mid_fast.reporting.pages import write_page
 from mid_fast.runtime.errors import UserError
-from mid_fast.runtime.files import write_text
 
 _HEIGHT, _WIDTH, _GAP, _LINE = 144, 72, 12, 16
 _CARD_WIDTH, _CARD_LINES, _COLUMNS = 3 * _WIDTH + 4, 5, 5
+_STRIP, _SCENE = 3, 640  # the frames shown of a track, and the longer side of a whole one
 
 
 class Card(NamedTuple):
     """One match, or a query."""
 
     pictures: list[np.ndarray]
+    scene: np.ndarray | None  # of footage: a whole frame, with its box
     heading: str
     name: str
     details: tuple[str, ...] = ()
     remarks: str = ""
     whole_name: str = ""
-
-
-def picture_uri(pixels: np.ndarray) -> str:
-    """The picture as a JPEG that a page can hold."""
-    Image.fromarray(pixels).save(content := io.BytesIO(), "JPEG", quality=90)
-    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def check_sheet_path(path: Path) -> None:
@@ -46,32 +43,41 @@ def check_sheet_path(path: Path) -> None:
     refuse_other_file(path, "--sheet")
 
 
+def _scene(picture: np.ndarray, box: list[int]) -> np.ndarray:
+    image = Image.fromarray(read_picture(picture)).convert("RGB")
+    image.thumbnail((_SCENE, _SCENE))
+    left, top, right, bottom = (round(edge * image.width / picture.shape[1]) for edge in box)
+    ImageDraw.Draw(image).rectangle((left - 3, top - 3, right + 2, bottom + 2), outline="lime", width=3)
+    return np.asarray(image)
+
+
+def _card(entry: Entry | None, heading: str, name: str, notes: Sequence[str] = ()) -> Card:
+    try:
+        views = entry.views(_STRIP) if entry else []
+    except UserError:  # they can no longer be read
+        views = []
+    crops = [resized(cropped(picture, box) if box else picture, (_HEIGHT, _WIDTH)) for picture, box in views]
+    scene = next((_scene(picture, box) for picture, box in views[len(views) // 2 :] if box), None)
+    whole_name = printable(entry.id) if entry else ""
+    return Card(crops, scene, heading, printable(name), whereabouts(entry), ", ".join(notes), whole_name)
+
+
 def _cards(ranking: Ranking) -> list[Card]:
     return [
-        Card(
-            [resized(picture, (_HEIGHT, _WIDTH)) for picture in strip(match)],
-            f"{rank}.  score {match.score:.3f}",
-            printable(short_name(match)),
-            tuple(map(printable, filter(None, (match.camera, when(match))))),
-            ", ".join(remarks(match, passed)),
-            printable(match.id),
-        )
+        _card(match, f"{rank}.  score {match.score:.3f}", short_name(match), remarks(match, passed))
         for rank, (match, passed) in enumerate(zip(ranking.nearest, ranking.passed, strict=True), 1)
     ]
 
 
-Section = tuple[Card, list[tuple[Ranking, list[Card]]]]
+Section = tuple[Card, str, list[tuple[Ranking, list[Card]]]]  # a query, its scope, and its matches
 
 
 def write_sheets(paths: list[Path], answers: list[Answer]) -> None:
     """Writes the answers to each path, as a page or a picture by its suffix."""
     sections: list[Section] = [
         (
-            Card(
-                [resized(p, (_HEIGHT, _WIDTH)) for p in strip(answer.source)],
-                f"Query ({answer.modality})",
-                printable(answer.name),
-            ),
+            _card(answer.source, f"Query ({answer.modality})", answer.name),
+            answer.scope,
             [(ranking, _cards(ranking)) for ranking in answer.rankings],
         )
         for answer in answers
@@ -82,20 +88,16 @@ def write_sheets(paths: list[Path], answers: list[Answer]) -> None:
 
 
 def _write_page(path: Path, sections: list[Section]) -> None:
-    from jinja2 import Environment, PackageLoader
-
-    template = Environment(loader=PackageLoader("mid_fast.reporting", "."), autoescape=True).get_template(
-        "answers.html"
-    )
-    write_text(
-        path, template.render(sections=sections, uri=picture_uri, maker=SHEET_MAKER, caution=CAUTION), private=True
-    )
+    write_page(path, "answers.html", sections=sections, maker=SHEET_MAKER, caution=CAUTION)
 
 
 def _write_picture(path: Path, sections: list[Section]) -> None:
     step_x, step_y, left = _CARD_WIDTH + _GAP, _HEIGHT + _CARD_LINES * _LINE + _GAP, _CARD_WIDTH + 3 * _GAP
     placed, notes, top = [], [(_GAP, _GAP, CAUTION)], 2 * _GAP + _LINE
-    for query, groups in sections:
+    for query, scope, groups in sections:
+        if scope:
+            notes.append((left, top, scope))
+            top += _LINE
         placed.append((_GAP, top + 2 * _LINE, query))
         for ranking, cards in groups:
             notes.append((left, top + 8, f"Among the {ranking.modality} entries. {ranking.note}"))
