@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-COMMANDS = "train", "evaluate", "sweep", "index", "search", "adapt", "export"
+COMMANDS = "train", "evaluate", "sweep", "crop", "index", "search", "adapt", "export"
 
 
 def main() -> None:

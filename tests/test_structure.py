@@ -5,7 +5,7 @@ from tests.helpers import ROOT
 
 LEVELS = [
     {"__init__", "__main__"},
-    {"train", "evaluate", "search", "index", "adapt", "export", "sweep", "metrics"},
+    {"train", "evaluate", "crop", "search", "index", "adapt", "export", "sweep", "metrics"},
     {"experiments"},
     {"training"},
     {"reporting"},
