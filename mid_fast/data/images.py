@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 import cv2
 import numpy as np
@@ -20,7 +20,6 @@ from mid_fast.data.stretching import stretched
 from mid_fast.runtime.errors import UserError
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
-T = TypeVar("T")
 
 DECODING_VERSION = 3  # raise it when this module gives other pixels for the same file
 MOST_PIXELS = 40_000_000  # far beyond any crop, and below the size at which Pillow starts to warn
@@ -84,7 +83,7 @@ def load_many(images: Iterable[ImageLike], size: tuple[int, int]) -> Iterator[np
     return all_or_error(decode_each(images, partial(resized, size=size)))
 
 
-def decode_each(images: Iterable[ImageLike], finish: Callable[[np.ndarray], T]) -> Iterator[T | UserError]:
+def decode_each[T](images: Iterable[ImageLike], finish: Callable[[np.ndarray], T]) -> Iterator[T | UserError]:
     """`finish` of each decoded picture, or why there is none: on every core, in order, a little ahead of the reader."""
 
     def work(chunk: list[tuple[int, ImageLike]]) -> list[T | UserError]:
@@ -106,7 +105,7 @@ def decode_each(images: Iterable[ImageLike], finish: Callable[[np.ndarray], T]) 
             yield from pending.popleft().result()
 
 
-def all_or_error(results: Iterable[T | UserError]) -> Iterator[T]:
+def all_or_error[T](results: Iterable[T | UserError]) -> Iterator[T]:
     """Yields results up to the first error, and raises at the end with all the errors."""
     problems = []
     for result in results:
@@ -118,7 +117,7 @@ def all_or_error(results: Iterable[T | UserError]) -> Iterator[T]:
         raise UserError(f"{len(problems)} of the images cannot be read:{''.join(problems)}")
 
 
-def _attempt(finish: Callable[[np.ndarray], T], index: int, image: ImageLike, stretch: bool = True) -> T | UserError:
+def _attempt[T](finish: Callable[[np.ndarray], T], index: int, image: ImageLike, stretch: bool = True) -> T | UserError:
     try:
         return finish(decode(image, stretch))
     except (OSError, ValueError, SyntaxError) as error:

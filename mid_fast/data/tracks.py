@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -24,7 +24,6 @@ from mid_fast.runtime.errors import UserError, some
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-Crops = TypeVar("Crops", bound=Sized)
 
 
 class Boxes(NamedTuple):
@@ -146,7 +145,7 @@ class TrackReader:
             raise UserError(f"frame {number} of {self._source} is not of the first one's size, {width}×{height}")
         return picture
 
-    def least_damaged(self, gathered: Mapping[tuple[int, Damage], Crops]) -> dict[int, tuple[int, Damage]]:
+    def least_damaged(self, gathered: Mapping[tuple[int, Damage], Sized]) -> dict[int, tuple[int, Damage]]:
         """Each track's key in `gathered`, which has its crops by their damage. The others are counted for the user."""
         kept, lost = {}, []
         for track in self.spans:

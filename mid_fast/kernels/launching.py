@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,8 +10,6 @@ from torch import Tensor, dtype
 from torch.utils._pytree import tree_map
 
 from mid_fast.kernels import hints
-
-T = TypeVar("T")
 
 
 class Launch(NamedTuple):
@@ -53,7 +51,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     _handle(Launch(kernel, grid, args, options | {"enable_fp_fusion": True}))
 
 
-def dense(value: T) -> T:
+def dense[T](value: T) -> T:
     """Maps as NHWC and other tensors as contiguous, in a bundle too. Filters have five dimensions."""
     if isinstance(value, Tensor):
         return value.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) if value.dim() == 4 else value.contiguous()  # type: ignore[return-value]

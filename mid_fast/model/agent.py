@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast.kernels.bundles import Perceptron
-from mid_fast.model.backends.base import Backend, Maps
+from mid_fast.model.backends.base import Backend
 from mid_fast.model.layers import ConvNorm
 from mid_fast.settings.groups import MixupSettings
 
@@ -55,19 +55,19 @@ class Agent(nn.Module):
         self.actor = Half(2 * map_channels, config.agent_channels, 0, config.regions // self._pools)
         self.critic = Half(2 * map_channels, config.agent_channels, config.regions // self._pools, 1)
 
-    def state(self, pair_maps: Maps, backend: Backend[Maps]) -> State:
+    def state[Maps](self, pair_maps: Maps, backend: Backend[Maps]) -> State:
         """The maps are detached, so that the agent's losses never reach the network."""
         return State(*backend.summaries([self.actor.unit, self.critic.unit], pair_maps, self._pools))
 
-    def logits(self, state: State, backend: Backend[Maps]) -> Tensor:
+    def logits[Maps](self, state: State, backend: Backend[Maps]) -> Tensor:
         """Eq. 2 before its sigmoid: (b, G)."""
         return backend.perceptron(state.actor, self.actor.layers).out.view(-1, self.config.regions)
 
-    def _value(self, summary: Tensor, action: Tensor, layers: Perceptron, backend: Backend[Maps]) -> Tensor:
+    def _value[Maps](self, summary: Tensor, action: Tensor, layers: Perceptron, backend: Backend[Maps]) -> Tensor:
         values = backend.perceptron(_critic_input(summary, action), layers).out.view(len(action), -1)
         return values.sum(1) if self._pools > 1 else values.squeeze(1)
 
-    def losses(
+    def losses[Maps](
         self, state: State, logits: Tensor, action: Tensor, reward: Tensor, backend: Backend[Maps]
     ) -> tuple[Tensor, Tensor]:
         """The actor's loss (Eq. 9) and the critic's (Eq. 10), given the `reward` that `action` earned."""

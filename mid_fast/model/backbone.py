@@ -6,7 +6,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from mid_fast.model.backends.base import Backend, Branch, Maps
+from mid_fast.model.backends.base import Backend, Branch
 from mid_fast.model.layers import ConvNorm
 from mid_fast.settings.groups import NetworkSettings
 
@@ -20,7 +20,7 @@ class Stem(nn.Module):
         super().__init__()
         self.unit, self.own_norms = unit, unit.own_norms
 
-    def forward(self, images: Tensor, modalities: slice, backend: Backend[Maps]) -> Maps:
+    def forward[Maps](self, images: Tensor, modalities: slice, backend: Backend[Maps]) -> Maps:
         """The first maps, at a quarter of the images' size."""
         return backend.stem(self.unit, images, modalities)
 
@@ -40,7 +40,7 @@ class Block(nn.Module):
         for closing in filter(None, (units[-1], self.shortcut)):
             closing.closes_bottleneck = bottleneck
 
-    def forward(self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
+    def forward[Maps](self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
         """relu(units(x) + shortcut(x))."""
         y = x
         *inner, last = cast("Iterable[ConvNorm]", self.units)
@@ -74,10 +74,10 @@ class Backbone(nn.Module):
                 self.early_blocks, self.state_channels = len(self.blocks), channels
         self.channels = channels
 
-    def early(self, images: Tensor, modalities: slice, backend: Backend[Maps]) -> Maps:
+    def early[Maps](self, images: Tensor, modalities: slice, backend: Backend[Maps]) -> Maps:
         """`images` is one equal group for each of `modalities`."""
         return backend.through(list(self.blocks)[: self.early_blocks], images, modalities)
 
-    def late(self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
+    def late[Maps](self, x: Maps, modalities: slice, backend: Backend[Maps]) -> Maps:
         """From the agent's state to the last maps."""
         return backend.through(list(self.blocks)[self.early_blocks :], x, modalities)

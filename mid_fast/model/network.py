@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mid_fast.kernels.bundles import EPS
 from mid_fast.model.backbone import Backbone
-from mid_fast.model.backends.base import Backend, Maps
+from mid_fast.model.backends.base import Backend
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.layers import NORM_MOMENTUM, random_weights
 from mid_fast.model.timm_backbone import TimmBackbone
@@ -31,7 +31,7 @@ class PartHead(nn.Module):
         self.projection = nn.Parameter(random_weights(parts, channels, config.embedding, std=(2 / channels) ** 0.5))
         self.norm = nn.BatchNorm1d(parts * config.embedding, EPS, NORM_MOMENTUM)
 
-    def forward(self, maps: Maps, backend: Backend[Maps]) -> Tensor:
+    def forward[Maps](self, maps: Maps, backend: Backend[Maps]) -> Tensor:
         """(N, C, H, W) → (N, parts, embedding), in float32."""
         projected = torch.einsum("npc,pcd->npd", backend.pooled(maps, self.stripes, self.p), self.projection)
         return self.norm(projected.flatten(1)).view(projected.shape)
@@ -46,7 +46,7 @@ class Network(nn.Module):
         self.head = PartHead(self.backbone.channels, config)
         self.classifiers = nn.Parameter(random_weights(config.stripes + 1, config.embedding, classes, std=0.001))
 
-    def features(self, early_maps: Maps, modalities: slice, backend: Backend[Maps]) -> Tensor:
+    def features[Maps](self, early_maps: Maps, modalities: slice, backend: Backend[Maps]) -> Tensor:
         """(N, parts, embedding), from the output of `backbone.early`."""
         return self.head(self.backbone.late(early_maps, modalities, backend), backend)
 

@@ -5,15 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from mid_fast.runtime.errors import UserError
-
-T = TypeVar("T")
 
 _host_group: Any = None  # gloo, so that agreeing on something never waits for a GPU
 
@@ -69,7 +67,7 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
             dist.all_reduce(parameter.grad)
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's `value`, in every process."""
     values = [value] * count()
     if _host_group:
@@ -86,7 +84,7 @@ def largest(value: int) -> int:
     return int(tensor)
 
 
-def on_first(action: Callable[[], T]) -> T:
+def on_first[T](action: Callable[[], T]) -> T:
     """Runs `action` in the first process alone. Every process gets its result, or its UserError."""
     outcome: Any = None
     if number() == 0:

@@ -3,9 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import Field, field
-from typing import Any, NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import Any, NamedTuple
 
 
 class Bounds(NamedTuple):
@@ -35,7 +33,7 @@ BELOW_ONE = Bounds("at least 0 and below 1", lambda number: 0 <= number < 1)
 SHARE = between(0, 1)
 
 
-def setting(default: T, bounds: Bounds) -> T:
+def setting[T](default: T, bounds: Bounds) -> T:
     """A dataclass field that carries its bounds."""
     return field(default=default, metadata={"bounds": bounds})
 

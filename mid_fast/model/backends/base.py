@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,6 @@ from mid_fast.model.layers import ConvNorm
 from mid_fast.ops.gem import part_weights
 from mid_fast.ops.losses import identity_terms, triplet_terms
 from mid_fast.ops.perceptron import perceptron
-
-Maps = TypeVar("Maps")  # a backend's own form of a batch of feature maps
 
 
 class Branch(NamedTuple):
@@ -40,9 +38,10 @@ def region_means_grad(grad: Tensor, x: Tensor, regions: int) -> Tensor:
     return rows.to(x.dtype).transpose(1, 2)[..., None].expand(x.shape)
 
 
-class Backend(ABC, Generic[Maps]):
+class Backend[Maps](ABC):
     """Computes the layers that the wiring names. One instance serves one forward pass, and its backward pass.
 
+    `Maps` is its own form of a batch of feature maps.
     A batch is one equal group of images for each of `modalities`.
     """
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,15 +13,13 @@ from mid_fast.scoring.protocols import Protocol
 from mid_fast.serving.evaluation import PixelSource, Scored
 from mid_fast.settings.modality import MODALITIES
 
-T = TypeVar("T")
-
 PAGE_WIDTH, COLUMN_WIDTH = 7.0, 3.4  # inches, in a paper of two columns
 # Okabe and Ito's colours, which readers with any colour blindness can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 EXAMPLES = 6
 
 
-def evenly(items: list[T], most: int) -> list[T]:
+def evenly[T](items: list[T], most: int) -> list[T]:
     """Examples are spread evenly, and never picked for how well they came out."""
     return [items[index] for index in spread(len(items), most)]
 
