@@ -49,14 +49,15 @@ class PackedConv:
     """
 
     def __init__(self, folded: FoldedConv) -> None:
-        self._weight, self._bias, self._packed = folded.weight, folded.bias, False
+        self._weight, self._bias, self._packed = folded.weight, folded.bias, dict[bool, Tensor]()
         self._geometry = [folded.padding] * 2, [folded.stride] * 2, [1, 1], 1
 
     def __call__(self, x: Tensor, relu: bool, onto: Tensor | None = None) -> Tensor:
         ops: Any = torch.ops.mkldnn
-        if not self._packed:  # the layout depends on the size of the maps, which the first call tells
-            self._weight, self._packed = ops._reorder_convolution_weight(self._weight, *self._geometry, x.shape), True
-        operands, activation = (x, self._weight, self._bias, *self._geometry), "relu" if relu else "none"
+        # The layout depends on the size of the maps. With AVX2, one image and a batch also want different ones.
+        if (alone := len(x) == 1) not in self._packed:
+            self._packed[alone] = ops._reorder_convolution_weight(self._weight, *self._geometry, x.shape)
+        operands, activation = (x, self._packed[alone], self._bias, *self._geometry), "relu" if relu else "none"
         if onto is None:
             return ops._convolution_pointwise.default(*operands, activation, [], "")
         return ops._convolution_pointwise_.binary(onto, *operands, "add", 1.0, activation, [], "")
