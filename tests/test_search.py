@@ -69,7 +69,8 @@ def test_a_camera_loop_starts_no_thread_and_prepares_no_weights(run, monkeypatch
     monkeypatch.setattr("threading.Thread.start", refuse)
     monkeypatch.setattr("mid_fast.model.backends.folded.FoldedConv.__init__", refuse)
     monkeypatch.setattr(torch.ops.mkldnn, "_reorder_convolution_weight", refuse)
-    np.testing.assert_allclose(encoder.encode(random_pixels(40)[:5], "infrared"), expected, atol=1e-6)
+    one_by_one = [encoder.encode([crop], "infrared")[0] for crop in random_pixels(40)[:5]]
+    np.testing.assert_allclose(one_by_one, expected, atol=1e-6)
 
 
 def test_the_encoder_guesses_nothing(encoder):

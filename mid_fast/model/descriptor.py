@@ -116,7 +116,10 @@ class Descriptor(nn.Module):
 
     def forward(self, pooled: Tensors) -> Tensor:
         joined = torch.cat([part(pooled[name]) for name, part in self.parts.items()], 1)
-        return joined if self.down is None or self.up is None else joined + (joined @ self.down) @ self.up
+        return joined if self.down is None or self.up is None else joined + self._change(joined, self.down, self.up)
+
+    def _change(self, joined: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return joined @ down @ up
 
 
 def standardisation(pooled: Tensor) -> tuple[Tensor, Tensor]:

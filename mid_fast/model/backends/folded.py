@@ -18,6 +18,8 @@ from mid_fast.model.network import Network, PartHead
 from mid_fast.ops.gem import FLOOR, part_weights
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 
+_USUAL_BATCH = 8
+
 
 class FoldedConv(nn.Module):
     """A unit as one convolution with a bias, for one modality."""
@@ -61,6 +63,22 @@ class PackedConv:
         if onto is None:
             return ops._convolution_pointwise.default(*operands, activation, [], "")
         return ops._convolution_pointwise_.binary(onto, *operands, "add", 1.0, activation, [], "")
+
+
+class PackedDescriptor(Descriptor):
+    """A fitted `Descriptor` for a CPU in float32, with the metric's matrices in oneDNN's layout."""
+
+    def __init__(self, tensors: Tensors, modality: int, done: dict[Any, Any]) -> None:
+        super().__init__(tensors, modality)
+        if Descriptor not in done:  # the modalities share them
+            pack: Any = torch.ops.mkldnn._reorder_linear_weight
+            done[Descriptor] = [pack(tensors[name].T.contiguous().cpu(), _USUAL_BATCH) for name in ("down", "up")]
+        self._packed = done[Descriptor]
+
+    def _change(self, joined: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        for matrix in self._packed:
+            joined = torch.ops.mkldnn._linear_pointwise(joined, matrix, None, "none", [], "")
+        return joined
 
 
 class Folded(Eager):
@@ -158,14 +176,17 @@ class FoldedNetwork(nn.Module):
     ) -> None:
         super().__init__()
         backbone, self.dtype = network.backbone, target.dtype
+        done = {} if done is None else done
         if isinstance(backbone, Backbone):
-            self.backbone: Any = FoldedResNet(backbone, modality, target, {} if done is None else done)
+            self.backbone: Any = FoldedResNet(backbone, modality, target, done)
         else:
             self.backbone = backbone.for_modality(modality).to(target.dtype)
         # Repeated along a row of the image: an operand that is only three wide keeps a runtime from using vectors.
         self.register_buffer("pixel_mean", 255 * torch.tensor(PIXEL_MEAN).repeat(target.size[1], 1))
         self.register_buffer("pixel_std", 255 * torch.tensor(PIXEL_STD).repeat(target.size[1], 1))
-        self.descriptor = Descriptor(parts, modality) if parts and isinstance(parts, dict) else None
+        self.descriptor: Descriptor | None = None
+        if parts and isinstance(parts, dict):
+            self.descriptor = PackedDescriptor(parts, modality, done) if target.packed else Descriptor(parts, modality)
         names = list(self.descriptor.parts) if self.descriptor else parts or [HEAD]
 
         # One blank image tells the sizes of the maps, and leaves nothing to prepare for the first real one.
