@@ -4,7 +4,7 @@ height: 128
 width: 64
 norm: own
 backbone_rate: 0.6
-blend: 0.6
+blend: 0.7
 epochs: 4
 least_images: 3
 erase: 0  # it only cost accuracy in runs this short

@@ -22,7 +22,8 @@ from mid_fast.model.saved import SavedModel
 from mid_fast.serving import quantisation
 from mid_fast.serving.parts import pooled_parts
 from mid_fast.settings.modality import MODALITIES
-from mid_fast.training import descriptor_choice
+from mid_fast.training import descriptor_choice, fitting_sample
+from mid_fast.training.fitting_sample import FittingSample
 from mid_fast.training.metric import Metric, Pooled
 from mid_fast.training.start import RunData
 from support.trees import write_folders
@@ -89,12 +90,13 @@ def test_the_metric_is_shrunk_within_class_whitening_and_then_lda(stretch):
     labels = torch.arange(12).repeat(5) * 3
     rows = (torch.randn(36, 20)[labels] + torch.randn(60, 20) @ torch.randn(20, 20)).double()
     centres = torch.stack([rows[labels == label].mean(0) for label in labels[:12]])
-    scatter = (residuals := rows - centres.repeat(5, 1)).T @ residuals
+    disturbances = torch.randn(7, 20).double()
+    scatter = (residuals := rows - centres.repeat(5, 1)).T @ residuals + disturbances.T @ disturbances
     values, vectors = torch.linalg.eigh(torch.eye(20) + scatter / (2 * scatter.trace() / 20))
     whitening = vectors * values**-0.5 @ vectors.T
     _, spreads, directions = torch.linalg.svd(centres @ whitening, full_matrices=False)
     expected = whitening @ (torch.eye(20) + stretch * directions.T * (spreads / spreads.mean()).sqrt() @ directions)
-    tensors = Metric.fit(rows, labels).tensors(stretch)
+    tensors = Metric.fit(rows, labels, disturbances).tensors(stretch)
     torch.testing.assert_close(torch.eye(20) + tensors["down"] @ tensors["up"], expected)
 
 
@@ -108,18 +110,20 @@ def test_the_metric_is_shrunk_within_class_whitening_and_then_lda(stretch):
     ],
 )
 def test_the_choice_goes_to_what_tells_new_people_apart(telling, weights, chosen, monkeypatch, caplog):
-    def pooled(model, samples, data, device):
+    def sample_of(model, data, names, device):
+        samples = data.train[:120]
         labels = torch.tensor([int(sample.identity) for sample in samples])
         parts = {name: torch.randn(120, 1, 24) for name in ("stage0", "edges", "head")}
         # The people whom the network knows are always told apart, and must not count.
         parts["stage0"] += (telling == "head") * (labels >= 30)[:, None, None] * 9 * torch.randn(60, 1, 24)[labels]
         if (model.tensors["weight"] < 1) == (weights == "blended"):
             parts[telling] += 1.2 * torch.randn(60, 1, 24)[labels]
-        return Pooled(parts, labels, torch.arange(2).repeat_interleave(60))
+        images = Pooled(parts, labels, torch.arange(2).repeat(60))
+        return FittingSample(samples, images, images, images)
 
     caplog.set_level("INFO", "mid_fast")
-    monkeypatch.setattr(descriptor_choice, "_pooled", pooled)
-    monkeypatch.setattr(descriptor_choice, "_MOST_IMAGES", 120)
+    monkeypatch.setattr(FittingSample, "of", sample_of)
+    monkeypatch.setattr(descriptor_choice, "MOST_IMAGES", 120)
     monkeypatch.setattr(descriptor_choice, "_OF_LAYERS", descriptor_choice._OF_LAYERS[:2])
     monkeypatch.setattr(descriptor_choice, "_OF_HEAD", descriptor_choice._OF_HEAD[1:])
     samples = [Sample(f"{person}{m}", str(person), m) for person in range(60) for m in MODALITIES]
@@ -134,15 +138,15 @@ def test_the_choice_goes_to_what_tells_new_people_apart(telling, weights, chosen
 
 
 def test_the_fit_reads_a_bounded_sample_with_everyone_in_it(monkeypatch):
-    monkeypatch.setattr(descriptor_choice, "_MOST_IMAGES", 50)
+    monkeypatch.setattr(fitting_sample, "MOST_IMAGES", 50)
     samples = [Sample(f"{p}{m}{n}", str(p), m) for p in range(10) for m in MODALITIES for n in range(1 + 30 * p)]
-    taken = descriptor_choice._sample(samples, {"0", "9"})
+    taken = fitting_sample._even_sample(samples, {"0", "9"})
     assert len(taken) == 50 and len({(sample.identity, sample.modality) for sample in taken}) == 20
 
 
 @pytest.mark.parametrize(("count", "held"), [(12, 0), (35, 0), (60, 12), (159, 32), (1000, 64)])
 def test_held_out_identities_are_spread_over_the_set(count, held):
-    samples = [Sample("", f"{number:04}", "visible") for number in range(count)]
+    samples = [Sample("", f"{number:04}", m) for number in range(count) for m in MODALITIES]
     numbers = sorted(map(int, held_out_identities(samples, tiny_config(descriptor="auto"))))
     assert len(numbers) == held and (not held or numbers[-1] > 2 / 3 * count)
     assert not held_out_identities(samples, tiny_config())
@@ -161,7 +165,7 @@ def test_a_run_holds_people_out_and_keeps_its_descriptor_when_resumed(run, tmp_p
     Trainer(out=longer, resume=True, epochs=2).fit()
     straight = train(data, tmp_path / "straight", *settings)
     assert same_bits(longer / "model.safetensors", straight / "model.safetensors")
-    monkeypatch.setattr("mid_fast.training.loop.fit_descriptor", None)
+    monkeypatch.setattr("mid_fast.training.run.fit_descriptor", None)
     Trainer(out=run, resume=True).fit()
     assert SavedModel.load(run).digest == model.digest
 

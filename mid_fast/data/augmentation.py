@@ -7,7 +7,7 @@ import numpy as np
 
 from mid_fast.settings.config import Config
 
-_LUMA = 0.299, 0.587, 0.114
+LUMA = 0.299, 0.587, 0.114
 _ERASED_AREA, _ERASED_ASPECT = (0.02, 0.4), 0.3
 
 
@@ -31,7 +31,7 @@ def draw_colour(config: Config, count: int, rng: np.random.Generator) -> np.ndar
     colour = np.tile(np.eye(3, 4), (count, 1, 1))
     exchanged = visible & (chance < config.channel_exchange)
     colour[exchanged] = np.eye(3, 4)[channel[exchanged], None]
-    colour[visible & (1 - chance <= config.grey), :, :3] = _LUMA
+    colour[visible & (1 - chance <= config.grey), :, :3] = LUMA
 
     # Contrast pivots on mid-grey, where an inversion is a contrast of -1.
     contrast = 1 + config.contrast * rng.uniform(-1, 1, count)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from mid_fast.data.listing import entries, images_below, is_folder, located, read_ids, read_list, report_passed_over
-from mid_fast.data.manifest import Row, read_manifest
+from mid_fast.data.manifest import Row, is_guess, read_manifest
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.settings.modality import INFRARED, MODALITY_NAMES, VISIBLE
 
@@ -36,7 +36,7 @@ class Counts(NamedTuple):
     def of(cls, samples: list[Sample]) -> "Counts":
         """Counts them."""
         visible = sum(sample.modality == VISIBLE for sample in samples)
-        return cls(len({sample.identity for sample in samples}), visible, len(samples) - visible)
+        return cls(len({sample.identity for sample in samples} - {""}), visible, len(samples) - visible)
 
     def __str__(self) -> str:
         return f"{self.identities:,} identities, {self.visible:,} visible and {self.infrared:,} infrared images"
@@ -203,21 +203,22 @@ class Manifest(OwnDataset):
         self.source = file
 
     @cached_property
-    def _rows(self) -> list[Row]:
+    def rows(self) -> list[Row]:
+        """Of both splits."""
         return read_manifest(self.source)
 
     def has_test(self) -> bool:
-        return any(row.split == "test" for row in self._rows)
+        return any(row.split == "test" for row in self.rows)
 
     def training_people(self) -> int:
-        return len({row.identity for row in self._rows if row.split == "train"})
+        return len({row.identity for row in self.rows if row.split == "train" and not is_guess(row.identity)})
 
     def files(self) -> list[str]:
-        return [*(row.path for row in self._rows), self.source.name]
+        return [*(row.path for row in self.rows), self.source.name]
 
     def _split(self, split: str) -> list[Sample]:
-        cameras = {name: number for number, name in enumerate(sorted({"", *(row.camera for row in self._rows)}))}
-        rows = (row for row in self._rows if row.split == split)
+        cameras = {name: number for number, name in enumerate(sorted({"", *(row.camera for row in self.rows)}))}
+        rows = (row for row in self.rows if row.split == split)
         return [Sample(row.path, row.identity, row.modality, cameras[row.camera], row.track) for row in rows]
 
     def train(self) -> list[Sample]:

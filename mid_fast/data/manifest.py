@@ -17,7 +17,8 @@ from mid_fast.settings.modality import MODALITY_NAMES
 log = logging.getLogger(__name__)
 
 SPLITS = "train", "test"
-GUESS = "guess-"  # an identity that starts so was guessed by linking, and is never scored
+# An identity that starts so was guessed by linking, and is never scored. The second is followed by a given one.
+GUESS, GUESS_OF = "guess-", "guess-of-"
 _REQUIRED, _OF_SOURCE, _OF_TIME = ("path", "modality"), ("camera", "track"), ("recording", "start", "end")
 _READ = (*_REQUIRED, "identity", "split", *_OF_SOURCE)
 # Passing over one of these would change the scores without a word.
@@ -68,6 +69,11 @@ class Row(NamedTuple):
 def is_guess(identity: str) -> bool:
     """Whether no person has vouched for it. That includes none at all."""
     return not identity or identity.startswith(GUESS)
+
+
+def person_of(identity: str) -> str:
+    """The given identity that a track is guessed to have, or else `identity` itself."""
+    return identity.removeprefix(GUESS_OF)
 
 
 def open_table(file: Path) -> Table:

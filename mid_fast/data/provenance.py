@@ -10,6 +10,7 @@ import numpy as np
 from mid_fast.data.copies import COEFFICIENTS, are_copies, hashes, spectrum
 from mid_fast.data.images import BLANK, digest
 from mid_fast.data.layouts import Dataset, OwnDataset, Sample
+from mid_fast.data.manifest import is_guess
 from mid_fast.runtime.errors import UserError, some
 
 SIGNATURE = np.dtype([("digest", "<u8"), ("spectrum", "i1", COEFFICIENTS)])  # knows an image, and its copies
@@ -48,7 +49,7 @@ def training_record(dataset: Dataset, train: list[Sample], signatures: np.ndarra
         "dataset": dataset.name,
         "root": str(dataset.source),
         "trial": dataset.trial,
-        "identities": sorted({sample.identity for sample in train}),
+        "identities": sorted({sample.identity for sample in train if not (sample.track and is_guess(sample.identity))}),
         "images": packed(signatures["digest"]),
         "hashes": base64.b64encode(np.unique(hashes(signatures["spectrum"]), axis=0).tobytes()).decode(),
     }

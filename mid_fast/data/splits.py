@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 
 from mid_fast.data.layouts import Counts, Dataset, OwnDataset, Sample
+from mid_fast.data.manifest import is_guess, person_of
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import MODALITIES
@@ -28,10 +29,15 @@ def announced(dataset: Dataset, split: str, samples: list[Sample]) -> list[Sampl
 def split_for_training(dataset: Dataset, config: Config) -> tuple[list[Sample], list[Sample]]:
     """The training images, and those to score: the validation identities if there are any, else the test set."""
     train = announced(dataset, "train", dataset.train())
-    if lacking := _lacking_a_modality(train):
+    lacking, guessed = _lacking_a_modality(train), has_guesses(train)
+    if lacking and not train[0].track:
         raise UserError(f"every training identity needs both modalities; in {dataset.source}: {some(lacking, 50)}")
+    if train and (absent := set(MODALITIES) - {sample.modality for sample in train}):
+        raise UserError(f"{dataset.source} has no {absent.pop()} images to train on; it needs both modalities")
+    if lacking and not guessed:
+        log.warning("The network cannot train on these identities, which serve only the metric: %s", some(lacking))
 
-    names = sorted({sample.identity for sample in train})
+    names = sorted(name for name in paired_identities(train) if not (guessed and is_guess(name)))
     if config.validation:
         # The last names, not a random draw: every seed gets the same split, and neighbours often share a scene.
         count = round(config.validation * len(names))
@@ -39,18 +45,21 @@ def split_for_training(dataset: Dataset, config: Config) -> tuple[list[Sample], 
             raise UserError(f"validation {config.validation} holds out {count} of {len(names)} identities; it needs 2")
         names, held = names[:-count], set(names[-count:])
         scored = announced(dataset, "validation", [sample for sample in train if sample.identity in held])
-        train = [sample for sample in train if sample.identity not in held]
+        train = [sample for sample in train if person_of(sample.identity) not in held]
     elif isinstance(dataset, OwnDataset) and not dataset.has_test():
-        log.warning(
-            "%s has no test split, so this run will not be scored. --validation 0.2 would score it.", dataset.source
+        advice = (
+            "Only people whom someone has labelled can measure accuracy"
+            if guessed
+            else "--validation 0.2 would score it"
         )
+        log.warning("%s has no test split, so this run will not be scored. %s.", dataset.source, advice)
         scored = []
     elif not (scored := announced(dataset, "test", dataset.test())):
         raise UserError(f"{dataset.source} has no test images")
 
-    if both := sorted(set(names) & {sample.identity for sample in scored}):
+    if both := sorted({person_of(sample.identity) for sample in train} & {sample.identity for sample in scored}):
         raise UserError(f"these identities are in both train and test of {dataset.source}: {some(both)}")
-    if len(names) < config.identities:
+    if len(names) < config.identities and not guessed:
         raise UserError(
             f"a batch needs {config.identities} identities, but {dataset.source} has {len(names)} to train on; "
             "add more, or lower --identities"
@@ -59,15 +68,26 @@ def split_for_training(dataset: Dataset, config: Config) -> tuple[list[Sample], 
 
 
 def held_out_identities(train: list[Sample], config: Config) -> set[str]:
-    """Those on whom the descriptor is chosen; none if they would be too few to tell anything.
+    """Those on whom the descriptor is chosen; none if they would be too few, or if any identity is guessed.
 
     They are short runs of names, spread evenly: neighbours often share a scene, and a set may be sorted by viewpoint.
     """
-    names = sorted({sample.identity for sample in train})
+    names = sorted(paired_identities(train))
     count = min(round(config.holdout * len(names)), _MOST_HELD_OUT, len(names) - config.identities)
-    if config.descriptor == "head" or count < _LEAST_HELD_OUT:
+    if config.descriptor == "head" or count < _LEAST_HELD_OUT or has_guesses(train):
         return set()
     return {names[index + index // _RUN * (len(names) - count) // -(-count // _RUN)] for index in range(count)}
+
+
+def has_guesses(train: list[Sample]) -> bool:
+    """Whether any track's identity is guessed, or is still to be."""
+    return any(sample.track and is_guess(sample.identity) for sample in train)
+
+
+def paired_identities(samples: list[Sample]) -> set[str]:
+    """Those that have images of both modalities."""
+    first, second = ({sample.identity for sample in samples if sample.modality == m} for m in MODALITIES)
+    return first & second - {""}
 
 
 def _lacking_a_modality(samples: list[Sample]) -> list[str]:

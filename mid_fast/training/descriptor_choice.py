@@ -6,29 +6,22 @@ a large set also tries the layers of the last weights.
 """
 
 import logging
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import zip_longest
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-from mid_fast.data.layouts import Sample
 from mid_fast.model.descriptor import EDGES, HEAD, Tensors, stage_name
 from mid_fast.model.saved import SavedModel
-from mid_fast.serving.parts import pooled_parts
 from mid_fast.settings.modality import MODALITIES
+from mid_fast.training.fitting_sample import MOST_IMAGES, FittingSample
 from mid_fast.training.metric import Metric, Pooled, described, fit_parts, weighted
 from mid_fast.training.start import RunData
 
 log = logging.getLogger(__name__)
 
-_STAGES = [stage_name(number) for number in range(5)]
-_MOST_IMAGES = 4096  # of a sample that is even over the identities, so that the fit's time and memory are bounded
-_MOST_PEOPLE = 1024
 _STRETCH = 0.7  # of the directions in which people differ, where LDA is used
 _MARGIN = 1.0  # the points of mAP within which an earlier candidate is taken
 
@@ -46,29 +39,17 @@ class _Option(NamedTuple):
     backbone: str
     changes: Tensors  # to the trained weights
     candidate: Candidate
-    images: Pooled
+    sample: FittingSample
 
 
-_LAYERS = dict.fromkeys(_STAGES, 1.0)
+LAYERS = {stage_name(number): 1.0 for number in range(5)}
 _OF_LAYERS = [
-    Candidate("layers", _LAYERS),
-    Candidate("layers and edges", _LAYERS | {EDGES: 1.0}),
-    Candidate("layers with LDA", _LAYERS, _STRETCH),
-    Candidate("layers and edges with LDA", _LAYERS | {EDGES: 1.0}, _STRETCH),
+    Candidate("layers", LAYERS),
+    Candidate("layers and edges", LAYERS | {EDGES: 1.0}),
+    Candidate("layers with LDA", LAYERS, _STRETCH),
+    Candidate("layers and edges with LDA", LAYERS | {EDGES: 1.0}, _STRETCH),
 ]
 _OF_HEAD = [Candidate("whitened head", {HEAD: 1.0}), Candidate("head", {})]
-
-
-def _sample(samples: list[Sample], held_out: Collection[str]) -> list[Sample]:
-    """Takes one image of each identity and modality in turn, until there are enough."""
-    groups, rng = defaultdict(list), np.random.default_rng(0)
-    names = sorted({sample.identity for sample in samples} - set(held_out))
-    people = {*held_out, *(names[index] for index in rng.permutation(len(names))[: _MOST_PEOPLE - len(held_out)])}
-    for index in rng.permutation(len(samples)):
-        if (sample := samples[index]).identity in people:
-            groups[sample.identity, sample.modality].append(sample)
-    in_turn = [sample for turn in zip_longest(*groups.values()) for sample in turn if sample]
-    return sorted(in_turn[:_MOST_IMAGES], key=lambda sample: (MODALITIES.index(sample.modality), sample.path))
 
 
 def _mean_average_precision(rows: torch.Tensor, images: Pooled) -> float:
@@ -81,30 +62,21 @@ def _mean_average_precision(rows: torch.Tensor, images: Pooled) -> float:
     return 100 * sum(means) / len(means)
 
 
-def _fitted(candidates: list[Candidate], images: Pooled) -> list[Tensors]:
-    parts, metrics, fitted = fit_parts(images), dict[object, Metric](), []
+def _fitted(candidates: list[Candidate], sample: FittingSample) -> list[Tensors]:
+    parts, metrics, fitted = fit_parts(sample.images), dict[object, Metric](), []
     for _, weights, stretch in candidates:
         tensors = weighted(parts, weights)
         if weights and (key := tuple(weights.items())) not in metrics:
-            metrics[key] = Metric.fit(described(tensors, images), images.labels)
+            metrics[key] = sample.metric(tensors)
         fitted.append(tensors | metrics[key].tensors(stretch) if weights else {})
     return fitted
 
 
-def _scores(candidates: list[Candidate], images: Pooled, is_held_out: torch.Tensor) -> list[float]:
-    held_out, fitted = images.subset(is_held_out), _fitted(candidates, images.subset(~is_held_out))
+def _scores(candidates: list[Candidate], sample: FittingSample, names: Collection[str]) -> list[float]:
+    is_held_out = torch.tensor([each.identity in names for each in sample.samples])
+    held_out, fitted = sample.images.subset(is_held_out), _fitted(candidates, sample.subset(~is_held_out))
     each = (described(tensors, held_out) if tensors else held_out.parts[HEAD].flatten(1) for tensors in fitted)
     return [_mean_average_precision(rows, held_out) for rows in each]
-
-
-def _pooled(model: SavedModel, samples: list[Sample], data: RunData, device: torch.device) -> Pooled:
-    paths = {modality: [sample.path for sample in samples if sample.modality == modality] for modality in MODALITIES}
-    each = [pooled_parts(model, m, data.pixels(paths[m]), {HEAD, EDGES, *_STAGES}, device) for m in MODALITIES]
-    return Pooled(
-        {name: torch.cat([parts.pop(name) for parts in each]) for name in list(each[0])},
-        torch.from_numpy(np.unique([sample.identity for sample in samples], return_inverse=True)[1]),
-        torch.tensor([MODALITIES.index(sample.modality) for sample in samples]),
-    )
 
 
 @torch.no_grad()
@@ -116,14 +88,16 @@ def fit_descriptor(model: SavedModel, start: Tensors, data: RunData, thermal: bo
     """
     layers = sorted(_OF_LAYERS, key=lambda candidate: (EDGES in candidate.weights) != thermal)
     blend = {name: model.tensors[name].cpu().lerp(t, model.config.blend) for name, t in start.items()}
-    of_last = layers * (not blend or len(data.train) > _MOST_IMAGES) + _OF_HEAD * (model.config.descriptor == "auto")
+    of_last = layers * (not blend or len(data.train) > MOST_IMAGES) + _OF_HEAD * (model.config.descriptor == "auto")
     backbones = [("blended", blend, layers)] * bool(blend) + [("last", {}, of_last)] * bool(of_last)
-    samples, options = _sample(data.train, data.held_out), []
-    is_held_out = torch.tensor([sample.identity in data.held_out for sample in samples])
+    options = []
     for name, changes, candidates in backbones if data.held_out else backbones[:1]:
-        images = _pooled(replace(model, tensors=model.tensors | changes), samples, data, device)
-        scores = _scores(candidates, images, is_held_out) if data.held_out else [0.0] * len(candidates)
-        options += [_Option(score, name, changes, each, images) for each, score in zip(candidates, scores, strict=True)]
+        if not data.held_out:
+            candidates = candidates[:1]
+        names = {name for candidate in candidates for name in candidate.weights or [HEAD]}
+        sample = FittingSample.of(replace(model, tensors=model.tensors | changes), data, names, device)
+        scores = _scores(candidates, sample, data.held_out) if data.held_out else [0.0] * len(candidates)
+        options += [_Option(score, name, changes, each, sample) for each, score in zip(candidates, scores, strict=True)]
         if data.held_out:
             table = "; ".join(f"{each.name} {score:.1f}" for each, score in zip(candidates, scores, strict=True))
             log.info("mAP on %d held-out identities, with the %s weights: %s.", len(data.held_out), name, table)
@@ -131,5 +105,5 @@ def fit_descriptor(model: SavedModel, start: Tensors, data: RunData, thermal: bo
     enough = max(option.score for option in options) - _MARGIN
     choice = next(option for option in options if option.score >= enough)
     log.info("The descriptor is: %s, with the %s weights.", choice.candidate.name, choice.backbone)
-    (tensors,) = _fitted([choice.candidate], choice.images)
+    (tensors,) = _fitted([choice.candidate], choice.sample)
     return choice.changes | {f"descriptor.{name}": tensor for name, tensor in tensors.items()}

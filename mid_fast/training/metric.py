@@ -59,7 +59,7 @@ def described(tensors: Tensors, images: Pooled) -> Tensor:
     return torch.cat(each)[images.modalities.argsort(stable=True).argsort()]
 
 
-def _principal(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
+def principal(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """The largest singular values, and their directions as columns."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -73,16 +73,16 @@ class Metric(NamedTuple):
     between: tuple[Tensor, Tensor]
 
     @classmethod
-    def fit(cls, rows: Tensor, labels: Tensor) -> "Metric":
-        """From descriptors and their identities."""
+    def fit(cls, rows: Tensor, labels: Tensor, disturbances: Tensor) -> "Metric":
+        """From descriptors and their identities, and from more differences that are to be shrunk."""
         _, labels, counts = labels.unique(return_inverse=True, return_counts=True)
         centres = rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, labels, rows) / counts[:, None]
-        residuals = rows - centres[labels]
-        values, directions = _principal(residuals, _WITHIN_RANK)
+        residuals = torch.cat([rows - centres[labels], disturbances])
+        values, directions = principal(residuals, _WITHIN_RANK)
         floor = _SHRINKAGE * residuals.square().sum() / rows.shape[1] + 1e-12
         down, up = directions * ((1 + values.square() / floor).rsqrt() - 1), directions.T
 
-        values, directions = _principal(centres + centres @ down @ up, _BETWEEN_RANK)
+        values, directions = principal(centres + centres @ down @ up, _BETWEEN_RANK)
         whitened = directions + down @ (up @ directions)  # so that both changes read the same input
         return cls((down, up), (whitened * (values / (values.mean() + 1e-12)).sqrt(), directions.T))
 

@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from mid_fast.data.layouts import Dataset, Sample, open_dataset
+from mid_fast.data.layouts import Dataset, Manifest, Sample, open_dataset
+from mid_fast.data.manifest import Row, person_of
 from mid_fast.data.provenance import Record
-from mid_fast.data.splits import held_out_identities, split_for_training
+from mid_fast.data.splits import has_guesses, held_out_identities, paired_identities, split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
 from mid_fast.model.pretrained import load_pretrained
@@ -33,11 +35,18 @@ class RunData:
     protocol: Protocol | None  # what the run is scored on
     store: ImageStore
     held_out: set[str]  # the training identities that serve the descriptor alone
+    guessed: bool = False  # whether linking gave any training identity, in this run or in an earlier one
 
     @property
+    def rows(self) -> list[Row]:
+        """Those of its CSV file, if it is one."""
+        return self.dataset.rows if isinstance(self.dataset, Manifest) else []
+
+    @cached_property
     def for_network(self) -> list[Sample]:
         """The training images from which batches are drawn."""
-        return [sample for sample in self.train if sample.identity not in self.held_out]
+        people = paired_identities(self.train) - self.held_out
+        return [sample for sample in self.train if sample.identity in people]
 
     def signatures(self, samples: list[Sample]) -> np.ndarray:
         """Each one's `provenance.signature`."""
@@ -63,7 +72,8 @@ def load_data(config: Config, run: Path) -> RunData:
     store = ImageStore(dataset.root, (sample.path for sample in train + scored), config.size)
     if held_out := held_out_identities(train, config):
         log.info("%d training identities are held out from the network, to choose its descriptor.", len(held_out))
-    return RunData(dataset, train, protocol, store, held_out)
+    people = [sample._replace(identity=person_of(sample.identity)) if sample.track else sample for sample in train]
+    return RunData(dataset, people, protocol, store, held_out, has_guesses(train))
 
 
 def initialise(objective: Objective) -> list[Record]:
@@ -98,4 +108,4 @@ def weights_to_blend(objective: Objective) -> dict[str, torch.Tensor]:
 def new_objective(config: Config, train: list[Sample]) -> Objective:
     """With the random weights of `config.seed`."""
     torch.manual_seed(config.seed)
-    return Objective(config, len({sample.identity for sample in train}))
+    return Objective(config, max(len({sample.identity for sample in train}), 1))

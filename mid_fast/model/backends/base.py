@@ -51,7 +51,7 @@ class Backend[Maps](ABC):
             x = block(x, modalities, self)
         return x
 
-    def expect_mixed_images(self) -> None:
+    def expect_mixed_images(self) -> None:  # noqa: B027 (most backends need not know)
         """Says that the pairs' early pass will be followed by the mixed images', and then by `concatenated`."""
 
     @abstractmethod
