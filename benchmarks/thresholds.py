@@ -23,26 +23,32 @@ from mid_fast.serving.evaluation import EvaluationSet, evaluate
 CASES = (1 / 2, 1 / 4, False), (1 / 2, 1 / 2, False), (2 / 5, 3 / 5, False), (1 / 2, 1 / 2, True)
 
 
-def one_split(samples, features, order, case, rate, query="infrared", gallery="visible"):
+def outcomes(samples, features, calibration, rate, tracks=False, query="infrared", gallery="visible"):
     """The shares of false alarms, of true matches kept, and of those that were promised."""
     who, modality = np.array([s.identity for s in samples]), np.array([s.modality for s in samples])
-    setters, testers = order[: round(case[0] * len(order))], order[::-1][: round(case[1] * len(order))]
-    rows = np.flatnonzero(np.isin(who, setters))
-    calibration = calibrate([samples[row] for row in rows], features[rows])
 
     def side(name):
-        if case[2]:
-            pooled = np.stack([features[(who == person) & (modality == name)].mean(0) for person in testers])
-            return testers, pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
-        return who[mask := np.isin(who, testers) & (modality == name)], features[mask]
+        if tracks:
+            pooled = np.stack([features[(who == person) & (modality == name)].mean(0) for person in np.unique(who)])
+            return np.unique(who), pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+        return who[modality == name], features[modality == name]
 
     (asked, queries), (held, entries) = side(query), side(gallery)
     alarms, kept = [], []
     for person, scores in zip(asked, queries @ entries.T, strict=True):
-        for seen, wanted, outcomes in (scores[held != person], slice(None), alarms), (scores, held == person, kept):
-            bar = threshold(calibration, pair_name(query, gallery), rate, len(seen), len(seen) * case[2])
-            outcomes.append((seen[wanted].max() - seen.mean()) / seen.std() > bar.standing)
+        for seen, wanted, passed in (scores[held != person], slice(None), alarms), (scores, held == person, kept):
+            bar = threshold(calibration, pair_name(query, gallery), rate, len(seen), len(seen) * tracks)
+            passed.append((seen[wanted].max() - seen.mean()) / seen.std() > bar.standing)
     return np.mean(alarms), np.mean(kept), bar.keeps
+
+
+def one_split(samples, features, order, case, rate):
+    def of(people):
+        rows = np.flatnonzero(np.isin([sample.identity for sample in samples], people))
+        return [samples[row] for row in rows], features[rows]
+
+    setters, testers = order[: round(case[0] * len(order))], order[::-1][: round(case[1] * len(order))]
+    return outcomes(*of(testers), calibrate(*of(setters)), rate, case[2])
 
 
 def thresholds_table(samples, features, rate, splits):
@@ -50,10 +56,10 @@ def thresholds_table(samples, features, rate, splits):
     for case in CASES:
         label = [round(share * len(people)) for share in case[:2]] + ["tracks" if case[2] else "images"]
         try:
-            outcomes = 100 * np.array(
+            shares = 100 * np.array(
                 [one_split(samples, features, rng.permutation(people), case, rate) for _ in range(splits)]
             )
-            rows.append([*label, outcomes[:, 0].mean(), outcomes[:, 0].max(), *outcomes[:, 1:].mean(0)])
+            rows.append([*label, shares[:, 0].mean(), shares[:, 0].max(), *shares[:, 1:].mean(0)])
         except TooLittleData:
             rows.append([*label, "too little data"])
     headings = "calibrated on", "people in gallery", "entries", "false alarms %", "worst split", "kept %", "promised %"
@@ -72,7 +78,9 @@ def main():
     print(thresholds_table(dataset.test(), features, args.rate, args.splits))
     with tempfile.TemporaryDirectory() as folder:
         adapt.main([*map(str, ["--model", args.model, "--images", dataset.root / "test", "--out", folder])])
-        after = evaluate(EvaluationSet.open(args.data), Encoder.load(folder, "cpu")).metrics
+        after, features, _ = evaluate(EvaluationSet.open(args.data), adapted := Encoder.load(folder, "cpu"))
+    alarms, kept, _ = outcomes(dataset.test(), features, adapted.calibration, args.rate)
+    print(f"Adapted, its threshold without labels gives {alarms:.1%} false alarms, and keeps {kept:.1%}.")
     for setting, result in metrics["results"].items():
         print(
             f"{setting}: mAP {result['mAP']:.1f}, and {after['results'][setting]['mAP']:.1f} adapted to the test images"

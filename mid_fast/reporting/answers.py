@@ -61,14 +61,17 @@ def _scope(where: Filter, rankings: list[Ranking]) -> str:
     return f"Only entries {', '.join(limits)} were searched{'' if rankings else ', and there are none'}."
 
 
+def _share(keeps: float | None) -> str:
+    return "an unknown share" if keeps is None else f"about {keeps:.0%}"
+
+
 def _ranking(gallery: Gallery, query: str, modality: str, nearest: list[Match], bar: Bar) -> Ranking:
     passed = [match.above_threshold for match in nearest]
     if bar.min_score is not None:
         keeps = kept_by_cosine(gallery.encoder.calibration, pair_name(query, modality), bar.min_score)
         threshold: dict[str, Any] = {"min_score": bar.min_score, "keeps": keeps}
         passed = [match.score >= bar.min_score for match in nearest]
-        share = "an unknown share" if keeps is None else f"about {keeps:.0%}"
-        note = f"A score of {bar.min_score:g} keeps {share} of true matches."
+        note = f"A score of {bar.min_score:g} keeps {_share(keeps)} of true matches."
     elif bar.false_alarms is not None:
         try:
             standing, keeps = gallery.threshold(query, modality, bar.false_alarms, bar.where)
@@ -76,7 +79,7 @@ def _ranking(gallery: Gallery, query: str, modality: str, nearest: list[Match], 
             unknown = {"false_alarms": bar.false_alarms, "standing": None, "keeps": None, "reason": str(reason)}
             return Ranking(modality, nearest, passed, unknown, f"There is too little data for a threshold: {reason}.")
         threshold = {"false_alarms": bar.false_alarms, "standing": standing, "keeps": keeps}
-        note = f"The threshold for {100 * bar.false_alarms:g}% false alarms keeps about {keeps:.0%} of true matches."
+        note = f"The threshold for {100 * bar.false_alarms:g}% false alarms keeps {_share(keeps)} of true matches."
     else:
         return Ranking(modality, nearest, passed, None, "")
     if not any(passed):
