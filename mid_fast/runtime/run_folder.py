@@ -10,6 +10,7 @@ from mid_fast.runtime.files import remove_partial
 
 CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE = "config.yaml", "log.jsonl", "metrics.json", "report.html"
 MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
+LINKS_FILE, LINKS_PAGE = "links.csv", "links.html"
 
 
 def new_folder(name: str) -> Path:
@@ -36,7 +37,7 @@ def claim(run: Path, resume: bool) -> FileLock:
         raise UserError(f"out: cannot use {run}: {error.strerror}") from None
 
     has = {path.name for path in run.iterdir()}
-    ours = has & {CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE, MODEL_FILE, CHECKPOINT_FILE}
+    ours = has & {CONFIG_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE, MODEL_FILE, CHECKPOINT_FILE, LINKS_FILE, LINKS_PAGE}
     problem = None
     if ours and not resume:
         problem = f"{run} already holds a run. Add --resume to continue it, or choose another --out"
