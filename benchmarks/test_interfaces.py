@@ -24,6 +24,7 @@ from mid_fast.data.layouts import open_dataset
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
 from mid_fast.training.loop import Loop
+from mid_fast.training.run import Run
 
 # Identities to train and to test on, images of each in each modality, gallery size, and settings.
 SIZES = {
@@ -120,14 +121,14 @@ def test_reading_a_dataset(site, note):
 def test_training(site, note):
     config, extra = site.config, {"extra": lambda batch: batch.features.square().mean()}
     site.run.mkdir()
-    loop, with_extra = (Loop(config, site.run, torch.device("cpu"), losses) for losses in (None, extra))
+    loop, with_extra = (Loop(Run(config, site.run, torch.device("cpu")), losses) for losses in (None, extra))
 
     def steps(loop):
         return lambda: [loop.stepper.step(number) for number in range(config.steps_per_epoch)]
 
     with timing_table(site.title, note) as row:
-        start = "from mid_fast.training.loop import *; "
-        start += f"Loop({config!r}, Path({str(site.run)!r}), torch.device('cpu'))"
+        start = "from mid_fast.training.run import *; from mid_fast.training.loop import Loop; "
+        start += f"Loop(Run({config!r}, Path({str(site.run)!r}), torch.device('cpu')))"
         row("second start: to the first step", command("-c", start), "import torch", site.torch_alone, 2)
         alone = seconds(steps(loop), 2)
         row("steps with an extra loss", steps(with_extra), "without", alone, 2)
@@ -145,8 +146,8 @@ def test_training(site, note):
             lambda: synced_save(loop.stepper.tensors(), site.folder / "t.pt"),
             2,
         )
-        scored = loop.score()
-        row("report", lambda: loop.write_report(scored), "its epoch", alone)
+        scored = loop.run.score()
+        row("report", lambda: loop.run.write_report(scored), "its epoch", alone)
 
 
 def test_using_the_model(site, note):

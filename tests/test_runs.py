@@ -279,7 +279,7 @@ from mid_fast.training.loop import Loop
 
 def train_and_save(loop, callbacks, train=Loop.train):
     metrics = train(loop, callbacks)
-    save_file(loop.stepper.model_tensors(), loop.folder / f"rank{os.environ['RANK']}")
+    save_file(loop.stepper.model_tensors(), loop.run.folder / f"rank{os.environ['RANK']}")
     return metrics
 
 Loop.train = train_and_save

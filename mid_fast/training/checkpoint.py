@@ -17,6 +17,7 @@ from mid_fast.runtime.errors import UserError, some
 from mid_fast.runtime.run_folder import CHECKPOINT_FILE
 from mid_fast.scoring.results import Result
 from mid_fast.settings.config import config_from_json, refuse_other_settings
+from mid_fast.training.guessing import Guesses
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Progress:
     kernels: dict[str, Any] = field(default_factory=dict)
     untrained: dict[str, Result] | None = None
     extra_losses: list[str] = field(default_factory=list)  # their names
+    guesses: Guesses | None = None
 
 
 def save_checkpoint(run: Path, tensors: dict[str, Tensor], progress: Progress) -> None:
@@ -58,7 +60,9 @@ def data_fingerprint(store: ImageStore, train: list[Sample]) -> dict[str, list[i
     """Each identity's image count and a checksum of its pixels. Moving or copying the dataset leaves it as it is."""
     checksums = defaultdict(list)
     for sample, checksum in zip(train, store.checksums[store.rows(s.path for s in train)].tolist(), strict=True):
-        checksums[sample.identity].append((sample.modality, checksum))
+        checksums[sample.identity or f"track {sample.track} of camera {sample.camera}"].append(
+            (sample.modality, checksum)
+        )
     return {name: [len(values), zlib.crc32(repr(values).encode())] for name, values in checksums.items()}
 
 

@@ -17,6 +17,8 @@ from mid_fast.settings.config import refuse_other_settings
 from mid_fast.training.resolving import resolve
 
 if TYPE_CHECKING:  # torch is imported late, so that a mistyped setting is refused at once
+    import torch
+
     from mid_fast.training.extra_losses import Loss
     from mid_fast.training.journal import Callback
 
@@ -101,7 +103,6 @@ class Trainer:
 
             from mid_fast.runtime import hardware, processes, torch_state
             from mid_fast.training.footprint import advice
-            from mid_fast.training.loop import Loop
 
             device = hardware.pick_device(self.config.device)
             held.enter_context(processes.joined(device))
@@ -113,10 +114,25 @@ class Trainer:
                     held.callback(claim(self.out, self._resume).release)
             self._resume = True
             try:
-                return Loop(self.config, self.out, device, self.losses).train(self.callbacks)
+                return self._train(self.out, device)
             except (MemoryError, RuntimeError) as error:
                 if not (what := out_of_memory(error)):
                     raise
                 images_on_gpu = device.type == "cuda" and self.config.store != "disk"
                 other_way = ", or keep the images off it with --store disk" if images_on_gpu else ""
                 raise UserError(f"{what}. {advice(self.config)}{other_way}") from None
+
+    def _train(self, folder: Path, device: "torch.device") -> Metrics | None:
+        from mid_fast.ops.choice.dispatch import has_triton, use_kernels
+        from mid_fast.training.footprint import refuse_too_large
+        from mid_fast.training.journal import refuse_loss_names
+        from mid_fast.training.loop import Loop
+        from mid_fast.training.run import Run
+
+        refuse_loss_names(self.losses)
+        if self.config.kernels == "custom" and device.type == "cuda" and not has_triton(device):
+            raise UserError("kernels custom needs Triton, which cannot run here; use --kernels auto")
+        refuse_too_large(self.config, device)
+        with use_kernels(self.config.kernels):
+            run = Run(self.config, folder, device, self.losses)
+            return Loop(run, self.losses).train(self.callbacks) if run.takes_steps else run.without_steps()
