@@ -23,7 +23,7 @@ onnxruntime, openvino = pytest.importorskip("onnxruntime"), pytest.importorskip(
 
 # The network, and the images in a batch.
 MODELS = {
-    "small_plus": (Config(backbone="resnet18", blocks=(2, 2), height=96, width=48), 56),
+    "small_plus": (Config(backbone="resnet18", blocks=(2, 2, 2), height=128, width=64), 32),
     "ResNet-50": (Config(), 6),
 }
 _TURNS = 7
