@@ -49,7 +49,10 @@ def test_filtered_search(tmp_path, note):
                 times[name].append(milliseconds(gallery, where))
     rows = []
     for name, where in filters(0).items():
-        with Gallery(path, encoder) as gallery:
-            rows.append((name, statistics.median(times[name][1:]), milliseconds(gallery, where)))
+        firsts = []
+        for _ in range(2):  # the first also pays for memory that the system has taken back
+            with Gallery(path, encoder) as gallery:
+                firsts.append(milliseconds(gallery, where))
+        rows.append((name, statistics.median(times[name][1:]), min(firsts)))
     path.unlink()
     note(tabulate(rows, ["filter", "ms a search", "ms for a newly opened index's first"], floatfmt=".1f"))

@@ -31,6 +31,7 @@ from mid_fast.settings.modality import MODALITIES
 
 FORMAT_VERSION = 4
 _APPLICATION = int.from_bytes(b"MIDf")
+_DAY_IN_YEAR_1, _DAY_OF_1970 = 1721425, 2440587.5  # Julian days
 _AT_ONCE = 10_000  # values in one statement
 _FORGOTTEN = "CREATE TABLE forgotten (mark INTEGER PRIMARY KEY, depth INTEGER)"  # new in version 4
 _SCHEMA = f"""
@@ -67,12 +68,6 @@ class Census(NamedTuple):
 def _detail(name: str) -> str:
     """SQL for one of a row's `_DETAILS`."""
     return f"json_extract(CAST(details AS TEXT), '$[{_DETAILS.index(name)}]')"
-
-
-def _milliseconds(name: str) -> str:
-    """SQL for one of its times, since 1970. It is null unless that is a date."""
-    days = f"julianday({_detail(name)}, 'utc') - 2440587.5"
-    return f"CASE typeof({_detail(name)}) WHEN 'text' THEN round(({days}) * 864e5) END"
 
 
 def _row(entry: Entry) -> tuple[Any, ...]:
@@ -220,13 +215,17 @@ class IndexFile(Database):
 
     def columns(self, modality: str, slots: range) -> Columns:
         """Of that modality's entries in those slots."""
-        wanted = f"slot, track, {_milliseconds('start')}, {_milliseconds('end')}, CAST({_detail('camera')} AS TEXT)"
-        *numbers, cameras = list(zip(*self._of_modality(wanted, modality, slots), strict=True)) or [()] * 5
-        found, tracks, starts, ends = np.array(numbers, float)
+        # Version 3 may have local times. Seconds into a video come back as they are, and are far below any date.
+        zone = ", 'utc'" * (self._format_version() < 4)
+        days = ", ".join(f"julianday({_detail(name)}{zone})" for name in ("start", "end"))
+        rows = self._of_modality(f"slot, track, {days}, CAST({_detail('camera')} AS TEXT)", modality, slots)
+        *numbers, cameras = list(zip(*rows, strict=True)) or [()] * 5
+        (found, tracks), times = np.array(numbers[:2], np.int64), np.array(numbers[2:], float)
+        starts, ends = np.where(times > _DAY_IN_YEAR_1, np.rint((times - _DAY_OF_1970) * 864e5), np.nan)
         names = {name: place for place, name in enumerate(dict.fromkeys(cameras))}
         places = np.fromiter(map(names.get, cameras), np.intp)
         ends[np.isnan(ends) & ~np.isnan(starts)] = np.inf
-        return Columns(found.astype(np.int64), tracks > 0, list(names), places, starts, ends)
+        return Columns(found, tracks > 0, list(names), places, starts, ends)
 
     def added_before(self, seconds: float) -> Stored:
         """The entries with no date that are known to have been added before that time, since 1970."""
