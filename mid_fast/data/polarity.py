@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _MOST_PEOPLE, _MOST_IMAGES, _STRIPES = 512, 4, 8
 _LEAST_CORRELATION = 0.15  # simulated near-infrared sets give 0.4 and 0.9, and a thermal one -0.3
+_LEAST_OF_GUESSES, _LEAST_PEOPLE = 0.65, 4
 
 
 def _profile(images: np.ndarray) -> np.ndarray:
@@ -41,10 +42,13 @@ def brightness_correlation(store: ImageStore, samples: list[Sample]) -> float:
     return float(visible @ infrared / (np.linalg.norm(visible) * np.linalg.norm(infrared) + 1e-9))
 
 
-def inversion_chance(store: ImageStore, samples: list[Sample]) -> float:
-    """What `invert: auto` means for these training images."""
+def inversion_chance(store: ImageStore, samples: list[Sample], few_guesses: bool = False) -> float:
+    """What `invert: auto` means for these training images. A few guessed people are the most alike, and need more."""
+    if few_guesses and len({sample.identity for sample in samples}) < _LEAST_PEOPLE:
+        return 0.5
     correlation = brightness_correlation(store, samples)
-    camera, chance = ("thermal", 0.5) if correlation < _LEAST_CORRELATION else ("near-infrared", 0.0)
+    least = _LEAST_OF_GUESSES if few_guesses else _LEAST_CORRELATION
+    camera, chance = ("thermal", 0.5) if correlation < least else ("near-infrared", 0.0)
     finding = "The training people's brightness correlates by %.2f between the modalities, as with a %s camera"
     log.info(f"{finding}, so invert is %g.", correlation, camera, chance)
     return chance

@@ -123,8 +123,8 @@ class Run:
         if self.config.epochs:
             log.info("Too few people are linked between the modalities to train on, so only the metric is fitted.")
         thermal = self.config.invert
-        if thermal == "auto":  # a few links are of the most alike, and would make any camera seem near-infrared
-            thermal = inversion_chance(self.data.store, self.data.for_network) if self._has_enough_people() else 1
+        if thermal == "auto":
+            thermal = inversion_chance(self.data.store, self.data.for_network, not self._has_enough_people())
         return self.conclude(bool(thermal), lambda: self.save(self.weights))
 
     def conclude(self, thermal: bool, save: Callable[[], None], extended: bool = False) -> Metrics | None:
