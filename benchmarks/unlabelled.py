@@ -20,6 +20,7 @@ from benchmarks.accuracy import DIRECTION, summary
 from benchmarks.thresholds import outcomes
 from mid_fast import Encoder, Trainer
 from mid_fast.data.layouts import open_dataset
+from mid_fast.scoring.calibration import calibration_rows
 from mid_fast.serving.evaluation import EvaluationSet, evaluate
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.checkpoint import load_checkpoint
@@ -57,7 +58,8 @@ def figures(root, seen_once, seed, folder):
 
     test, encoder = EvaluationSet.open(root), Encoder.load(trainer.out)
     metrics, features, _ = evaluate(test, encoder)
-    alarms, kept, _ = outcomes(test.protocol.samples, features, encoder.calibration, 0.1)
+    rows = calibration_rows(test.protocol.samples)  # up to 6 images of each person and modality
+    alarms, kept, _ = outcomes([test.protocol.samples[row] for row in rows], features[rows], encoder.calibration, 0.1)
     counts = len(right), 100 * right.mean(), len(across), 100 * across.mean()
     return metrics["results"][DIRECTION]["mAP"], *counts, 100 * alarms, 100 * kept, progress.step, seconds
 

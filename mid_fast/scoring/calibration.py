@@ -24,8 +24,9 @@ Calibration = dict[str, Any]  # by `pair_name`; plain JSON
 LEAST_GALLERY = 16  # with fewer entries a spread says little
 _MOST_PEOPLE, _MOST_IMAGES = 400, 6  # of each person and modality
 _DRAWS = 8  # galleries of each size
-# In standard deviations. On three sets, this margin gave 0 to 10% false alarms where 10% were asked for.
-_MARGIN, _SAME_PERSON = 0.6, 3.0  # the second is how far one person's crops stand out, where there are no tracks
+# Both are in standard deviations. Few people say little of the rarer strangers, so the margin then grows.
+_MARGIN, _FEW_PEOPLE = 0.6, 33
+_SAME_PERSON = 3.0  # how far one person's crops stand out, where there are no tracks
 _LEVELS = np.concatenate([np.linspace(0, 0.95, 96), np.linspace(0.9525, 1, 20)])  # of the stored quantiles
 
 
@@ -136,10 +137,11 @@ def _without_labels(features: np.ndarray, ids: np.ndarray, queries: np.ndarray, 
     if not all(map(len, alarms.values())):
         return {}
     people, in_gallery = ((1 / together.sum(1)).sum() for together in (ours, theirs))
+    margin = _MARGIN * max(_FEW_PEOPLE / people, 1)
     return {
         "people": round(people),
         "images_a_person": len(gallery) / in_gallery,
-        "galleries": [{"size": size, "alarms": _quantiles(values + _MARGIN)} for size, values in alarms.items()],
+        "galleries": [{"size": size, "alarms": _quantiles(values + margin)} for size, values in alarms.items()],
     }
 
 
