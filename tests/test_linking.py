@@ -114,7 +114,8 @@ def write_tracks(images, file, identity=lambda person, modality: "", test=False)
     for path in sorted(images.glob("*/*/*/*.png" if test else "train/*/*/*.png")):
         split, person, modality, name = path.parts[-4:]
         given = person if split == "test" else identity(person, modality) * (name == "1.png")
-        rows.append((path, modality, f"=<i>{modality}", f"{modality}-{person}", given, split, 1))  # all at once
+        start = 50 * int(name[0]) + int(person[1:])  # each crop's own frame; all tracks overlap
+        rows.append((path, modality, f"=<i>{modality}", f"{modality}-{person}", given, split, start))
     file.write_text("\n".join(",".join(map(str, row)) for row in rows))
     return file
 

@@ -47,11 +47,7 @@ def split_for_training(dataset: Dataset, config: Config) -> tuple[list[Sample], 
         scored = announced(dataset, "validation", [sample for sample in train if sample.identity in held])
         train = [sample for sample in train if person_of(sample.identity) not in held]
     elif isinstance(dataset, OwnDataset) and not dataset.has_test():
-        advice = (
-            "Only people whom someone has labelled can measure accuracy"
-            if guessed
-            else "--validation 0.2 would score it"
-        )
+        advice = "That needs labelled people" if guessed else "--validation 0.2 would score it"
         log.warning("%s has no test split, so this run will not be scored. %s.", dataset.source, advice)
         scored = []
     elif not (scored := announced(dataset, "test", dataset.test())):

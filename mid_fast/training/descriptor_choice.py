@@ -89,7 +89,8 @@ def fit_descriptor(model: SavedModel, start: Tensors, data: RunData, thermal: bo
     layers = sorted(_OF_LAYERS, key=lambda candidate: (EDGES in candidate.weights) != thermal)
     blend = {name: model.tensors[name].cpu().lerp(t, model.config.blend) for name, t in start.items()}
     of_last = layers * (not blend or len(data.train) > MOST_IMAGES) + _OF_HEAD * (model.config.descriptor == "auto")
-    backbones = [("blended", blend, layers)] * bool(blend) + [("last", {}, of_last)] * bool(of_last)
+    last = "last" if model.epoch else "starting"
+    backbones = [("blended", blend, layers)] * bool(blend) + [(last, {}, of_last)] * bool(of_last)
     options = []
     for name, changes, candidates in backbones if data.held_out else backbones[:1]:
         if not data.held_out:

@@ -61,6 +61,16 @@ def _embedded(encoder: Encoder, data: RunData, tracks: list[list[Row]]) -> torch
     return torch.from_numpy(sums)
 
 
+def _known(rows: list[Row]) -> Track:
+    """Its span covers those of all its rows, which may each have their own frame's time."""
+    first, spans = rows[0], [span for span in map(Row.span, rows) if span]
+    track = Track(first.modality, first.camera, person_of(first.identity))
+    if len({clock for clock, _, _ in spans}) != 1:
+        return track
+    clocks, starts, ends = zip(*spans, strict=True)
+    return track._replace(span=(clocks[0], min(starts), max(ends)))
+
+
 def _named(given: list[str], people: list[int]) -> list[str]:
     names = {person: name for person, name in zip(people, given, strict=True) if name}
     names = {person: name if is_guess(name) else f"{GUESS_OF}{name}" for person, name in names.items()}
@@ -83,7 +93,7 @@ def guess_identities(model: SavedModel, data: RunData, device: torch.device) -> 
     encoder = Encoder(model.with_descriptor(tensors | sample.metric(tensors).tensors(0)), str(device))
     del sample
 
-    known = [Track(row.modality, row.camera, person_of(row.identity), row.span()) for row, *_ in tracks]
+    known = list(map(_known, tracks))
     people, links = link(_embedded(encoder, data, tracks), known)
     across = sum(known[first].modality != known[second].modality for first, second, _ in links)
     log.info("Made %d links, %d of them between the modalities. They are guesses.", len(links), across)
