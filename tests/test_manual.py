@@ -10,7 +10,7 @@ import pytest
 
 from mid_fast import evaluate
 from support.trees import write_folders, write_image
-from tests.footage import write_footage
+from tests.footage import HEIGHT, WIDTH, mot_rows, write_footage
 from tests.helpers import ROOT, TINY, python
 
 
@@ -40,7 +40,7 @@ def test_the_example_of_the_ops_page():
     assert names["night"].allclose(names["both"][8:], atol=1e-5)
 
 
-ENGINEERS_PAGES = "guide.md", "search.md", "footage.md", "deploying.md"
+ENGINEERS_PAGES = "guide.md", "unlabelled.md", "search.md", "footage.md", "deploying.md"
 # Runs the pages' commands in one process, which saves importing torch for each. The tiny model's mAP is noise.
 SHELL = """
 import runpy, shlex, sys
@@ -64,6 +64,11 @@ def test_the_engineers_pages(tmp_path, monkeypatch):
         write_image(tmp_path / path, path)
     for name, grey in ("day", False), ("night", True):
         write_footage(tmp_path / f"{name}.mp4", grey=grey)
+        for frame, track, left, top, width, height, *_ in mot_rows():  # as Ultralytics writes them
+            box = np.array([left + width / 2, top + height / 2, width, height]) / (2 * [WIDTH, HEIGHT])
+            (folder := tmp_path / f"boxes/{name}/labels").mkdir(parents=True, exist_ok=True)
+            with (folder / f"{name}_{frame}.txt").open("a") as file:
+                print(0, *box, track, file=file)
     script = "".join(block for page in ENGINEERS_PAGES for block in blocks(page, "sh"))
     result = python("-c", SHELL, input=script.replace(".train ", ".train --config tiny.yaml "))
     assert result.returncode == 0, result.stderr
