@@ -23,7 +23,7 @@ onnxruntime, openvino = pytest.importorskip("onnxruntime"), pytest.importorskip(
 
 # The network, and the images in a batch.
 MODELS = {
-    "small_plus": (Config(backbone="resnet18", blocks=(2, 2, 2), height=128, width=64), 32),
+    "ResNet-18 to layer2": (Config(backbone="resnet18", blocks=(2, 2), height=96, width=48), 56),
     "ResNet-50": (Config(), 6),
 }
 _TURNS = 7
@@ -71,7 +71,7 @@ def test_encoding(batched, folder, note):
     for _ in range(_TURNS):
         for contender, encode in runtimes.items():
             time.sleep(0.1)  # until the last contender's threads have stopped spinning
-            calls = timeit.repeat(partial(encode, pixels), number=1, repeat=4 if batched or "Res" in name else 100)
+            calls = timeit.repeat(partial(encode, pixels), number=1, repeat=4 if batched or "50" in name else 100)
             times[contender] += calls[1:]
     rows = [(contender, 1000 * statistics.median(calls) / len(pixels)) for contender, calls in times.items()]
     note(tabulate(rows, [f"{name}, {len(pixels)} a call", "ms an image"], floatfmt=".3f"))
