@@ -11,7 +11,7 @@ find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
 pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp csrc/rank_cpu.cpp csrc/reward_cpu.cpp
-                    csrc/search_bindings.cpp csrc/search_cpu.cpp)
+                    csrc/search_bindings.cpp csrc/search_cpu.cpp csrc/augment.cpp)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 endif()

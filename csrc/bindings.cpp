@@ -9,6 +9,7 @@ namespace py = pybind11;
 
 namespace mid_fast {
 
+void bind_augment(py::module_& module);
 void bind_search(py::module_& module);
 
 #ifndef MID_FAST_CUDA
@@ -67,5 +68,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("mixup_reward", &mid_fast::mixup_reward);
   module.def("cuda_obstacle", &mid_fast::cuda_obstacle);
   module.def("allow_avx512", [](bool allowed) { mid_fast::avx512_allowed = allowed; });
+  mid_fast::bind_augment(module);
   mid_fast::bind_search(module);
 }

@@ -151,6 +151,27 @@ def test_augment(kernel_device):
     assert_close([ops.augment(*inputs, torch.float32)], [torch.from_numpy(augmented(*inputs))], 1e-6)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_augment_in_cpp_for_any_shift_and_box(seed):
+    torch.manual_seed(seed)
+    height, width = torch.randint(1, 9, (2,)).tolist()
+    pixels, rows = torch.randint(256, (3, height, width, 3), dtype=torch.uint8), torch.randint(3, (40,))
+    geometry, norm = torch.randint(-10, 11, (40, 7), dtype=torch.int32), torch.rand(2, 3) + 0.2
+    geometry[0], geometry[1] = -(2**30), 2**30
+    for colour, tolerance in (torch.eye(3, 4) + torch.randn(40, 3, 4) / 3, 4e-6), (torch.eye(3, 4).expand(40, 3, 4), 0):
+        with ops.use_kernels("library"):
+            expected = ops.augment(pixels, rows, geometry, colour, norm, torch.float32)
+        actual = ops.augment(pixels, rows, geometry, colour, norm, torch.float32)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_stride=True)
+    with pytest.raises(IndexError, match="out of range"):
+        ops.augment(pixels, rows + 3, geometry, colour, norm, torch.float32)
+
+
+def test_augment_in_cpp():
+    inputs = image_inputs("cpu")
+    assert_close([ops.augment(*inputs, torch.float32)], [torch.from_numpy(augmented(*inputs))], 1e-6)
+
+
 def test_nan_is_not_hidden(kernel_device):
     x = torch.randn(2, 8, 6, 6, device=kernel_device)
     x[0, 0, 0, 0] = torch.nan

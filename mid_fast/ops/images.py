@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mid_fast.ops import native
 from mid_fast.ops.choice.dispatch import kernel_op
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
 
@@ -71,6 +72,18 @@ def augment_images(
     rgb = torch.baddbmm(colour[:, None, :, 3], rgb, colour[:, :, :3].mT).clamp(0, 1).unflatten(1, (height, width))
     images = (rgb * inside[..., None] - norm[0]) / norm[1] * ~erased[..., None]
     return channels_last(images.permute(0, 3, 1, 2).to(dtype))
+
+
+def _augment_on_cpu(
+    pixels: Tensor, rows: Tensor, geometry: Tensor, colour: Tensor, norm: Tensor, dtype: torch.dtype
+) -> Tensor:
+    images = torch.empty(len(rows), *pixels.shape[1:], dtype=torch.float32, device="cpu")
+    arrays = (tensor.detach().numpy() for tensor in (pixels, rows, geometry, colour, norm, images))
+    native.augment(*arrays, torch.get_num_threads())
+    return channels_last(images.permute(0, 3, 1, 2).to(dtype))
+
+
+augment_images.cpu_kernel = _augment_on_cpu
 
 
 @kernel_op("images")

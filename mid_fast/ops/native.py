@@ -13,11 +13,11 @@ from mid_fast.ops.choice.dispatch import current_tuner, library_only
 from mid_fast.ops.choice.tuner import Check
 
 try:
-    from mid_fast._native import cuda_obstacle, mixup_reward, rank_metrics, score_all, score_pairs, shortlist
+    from mid_fast._native import augment, cuda_obstacle, mixup_reward, rank_metrics, score_all, score_pairs, shortlist
 except ImportError:
     raise ImportError("mid_fast's compiled module is missing or old: run `pip install -e .` in the checkout") from None
 
-__all__ = ["call", "mixup_reward", "rank_metrics", "score_all", "score_pairs", "serves", "shortlist"]
+__all__ = ["augment", "call", "mixup_reward", "rank_metrics", "score_all", "score_pairs", "serves", "shortlist"]
 
 log = logging.getLogger(__name__)
 

@@ -76,6 +76,8 @@ class KernelOp:
     arguments in `mid_fast.kernels.<module>` is the custom path, and the function of that name in `checks` judges it.
     """
 
+    cpu_kernel: Callable[..., Any] | None = None  # C++, for the few ops whose reference is slow on a CPU
+
     def __init__(self, reference: Callable[..., Any], module: str, has_kernel: Callable[..., bool]) -> None:
         self.reference, self.name = reference, reference.__name__
         self._module, self.has_kernel, self.schema = module, has_kernel, Schema(reference)
@@ -97,7 +99,11 @@ class KernelOp:
         first, args = flat[0], self.schema.bundle_arguments(flat)
         with torch.autocast(first.device.type, enabled=False), torch.cuda.device_of(first):
             suits = first.dtype != torch.float64 and first.numel() and self.has_kernel(*args)
-            return _tuner.call(self.contest, args) if suits and uses_triton(first.device) else self.reference(*args)
+            if suits and uses_triton(first.device):
+                return _tuner.call(self.contest, args)
+            if suits and self.cpu_kernel and first.is_cpu and not library_only():
+                return self.cpu_kernel(*args)
+            return self.reference(*args)
 
     def _fake(self, *flat: Any) -> Any:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
