@@ -14,9 +14,10 @@ from tabulate import tabulate
 
 from benchmarks.accuracy import summary
 from mid_fast import Trainer
-from mid_fast.data.feed import Feed
+from mid_fast.data.batches import Batches
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.network import normalised_images
+from mid_fast.training.feed import Feed
 from mid_fast.training.start import initialise, load_data, new_objective
 
 _SCORED_STEPS = 20
@@ -42,7 +43,10 @@ def share_from_the_intact_image(root, pooling, steps, seed):
     """In percent, of the blacked-out region, on new batches and without exploration."""
     config = Trainer("small_plus", data=root, agent_pooling=pooling, seed=seed, height=96, width=48).config
     data = load_data(config, Path())
-    objective, feed = new_objective(config, data.train), Feed(data.store, data.train, config, torch.device("cpu"))
+    objective, feed = (
+        new_objective(config, data.train),
+        Feed(Batches.from_store(data.store, data.train, config, torch.device("cpu"))),
+    )
     initialise(objective)
     objective.network.requires_grad_(False)
     rates = (objective.agent.actor, config.actor_lr), (objective.agent.critic, config.critic_lr)

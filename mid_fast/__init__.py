@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mid_fast import metrics, ops
+    from mid_fast.data.batches import Batches, ImageBatch
+    from mid_fast.experiments.own_model import score
     from mid_fast.gallery.gallery import Gallery
     from mid_fast.model.decomposition import decompose, use_modality
     from mid_fast.model.layers import MACDConv2d
@@ -15,26 +17,32 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "Batches",
     "Encoder",
     "Gallery",
+    "ImageBatch",
     "MACDConv2d",
     "Trainer",
     "UserError",
     "decompose",
     "metrics",
     "ops",
+    "score",
     "use_modality",
 ]
 
 _MODULES = ("metrics", "ops")
 _HOMES = {
     "Batch": "mid_fast.training.extra_losses",
+    "Batches": "mid_fast.data.batches",
     "Encoder": "mid_fast.serving.encoder",
     "Gallery": "mid_fast.gallery.gallery",
+    "ImageBatch": "mid_fast.data.batches",
     "MACDConv2d": "mid_fast.model.layers",
     "Trainer": "mid_fast.training.trainer",
     "UserError": "mid_fast.runtime.errors",
     "decompose": "mid_fast.model.decomposition",
+    "score": "mid_fast.experiments.own_model",
     "use_modality": "mid_fast.model.decomposition",
 }
 

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from mid_fast.data.feed import Feed
+from mid_fast.data.batches import Batches
 from mid_fast.data.layouts import Sample
 from mid_fast.model.network import Network
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.settings.modality import MODALITIES
+from mid_fast.training.feed import Feed
 from mid_fast.training.start import new_objective
 from mid_fast.training.stepper import Stepper
 
@@ -32,7 +33,7 @@ class NoiseStore:
 def noise_feed(config, device, classes=395):
     people = [(f"{person:04d}", modality) for person in range(classes) for modality in MODALITIES for _ in range(5)]
     samples = [Sample(str(index), *person) for index, person in enumerate(people)]
-    return Feed(NoiseStore(config.size), samples, config, torch.device(device)), samples
+    return Feed(Batches.from_store(NoiseStore(config.size), samples, config, torch.device(device))), samples
 
 
 def noise_stepper(config, device="cpu", classes=395, route=None, losses=None):

@@ -9,15 +9,15 @@ from PIL import Image
 
 from mid_fast.data import images
 from mid_fast.data.augmentation import draw_colour, draw_geometry
+from mid_fast.data.batches import Batches
 from mid_fast.data.images import load_pixels
 from mid_fast.data.layouts import Sample, open_dataset
 from mid_fast.data.listing import read_ids, read_list
-from mid_fast.data.sampler import Sampler
 from mid_fast.data.splits import split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.runtime.errors import UserError
 from support.trees import touch_all, write_image, write_regdb
-from support.workload import noise_feed
+from support.workload import NoiseStore, noise_feed
 from tests.helpers import tiny_config
 
 SIZE = 32, 16
@@ -193,14 +193,13 @@ def test_batches_are_p_by_k_with_repeats_only_where_needed():
     samples = [
         Sample(str(i), name, m) for name, size in sizes.items() for m in ("visible", "infrared") for i in range(size)
     ]
-    sampler, rng, seen = Sampler(samples, 3, 4), np.random.default_rng(0), set()
-    assert sampler.steps_per_epoch == 17 // 12 + 1
-    for _ in range(50):
-        indices, labels = sampler.draw(rng)
+    config, seen = tiny_config(instances=4, steps_per_epoch=None), set()
+    batches = Batches.from_store(NoiseStore(config.size), samples, config, torch.device("cpu"))
+    assert len(batches) == 17 // 12 + 1
+    for step in range(50):
+        indices, labels = batches[step].indices.numpy(), batches[step].labels[:12].tolist()
         assert len(set(labels)) == 3
-        assert [samples[i][1:3] for i in indices] == [
-            (sampler.names[y], m) for m in ("visible", "infrared") for y in labels
-        ]
+        assert [samples[i][1:3] for i in indices] == [("abcd"[y], m) for m in ("visible", "infrared") for y in labels]
         assert all(len(set(group)) == min(sizes[samples[group[0]].identity], 4) for group in indices.reshape(-1, 4))
         seen |= set(indices)
     assert len(seen) == len(samples)
@@ -208,10 +207,10 @@ def test_batches_are_p_by_k_with_repeats_only_where_needed():
 
 def test_augmentations_act_on_their_own_modality():
     rng, pixel = np.random.default_rng(0), np.array([0.2, 0.5, 0.9, 1])
-    assert (draw_colour(tiny_config(), 4, rng) == np.eye(3, 4)).all()
-    visible, infrared = (draw_colour(tiny_config(channel_exchange=0.5, grey=0.5, invert=1), 200, rng) @ pixel).reshape(
-        2, 100, 3
-    )
+    assert (draw_colour(tiny_config(), np.arange(4) < 2, rng) == np.eye(3, 4)).all()
+    visible, infrared = (
+        draw_colour(tiny_config(channel_exchange=0.5, grey=0.5, invert=1), np.arange(200) < 100, rng) @ pixel
+    ).reshape(2, 100, 3)
     assert {tuple(rgb) for rgb in visible.round(3)} == {(value,) * 3 for value in (0.2, 0.5, 0.9, 0.456)}
     assert infrared == pytest.approx(np.tile([0.8, 0.5, 0.1], (100, 1)))
     down, _, flip, top, bottom, left, right = draw_geometry(tiny_config(erase=0.5), 2000, rng).T
@@ -221,8 +220,8 @@ def test_augmentations_act_on_their_own_modality():
 
 def test_resident_and_streamed_images_agree_and_steps_differ(device, monkeypatch):
     def batch(step, process=0, **settings):
-        feed = noise_feed(tiny_config(**settings), device, classes=6)[0]
         monkeypatch.setattr("mid_fast.runtime.processes.number", lambda: process)
+        feed = noise_feed(tiny_config(**settings), device, classes=6)[0]
         feed.load(step)
         return feed.inputs(torch.float32)
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from PIL import Image
 
 from mid_fast import Encoder, Trainer, adapt, export
+from mid_fast.data.batches import Batches
 from mid_fast.data.layouts import Sample, open_dataset
 from mid_fast.data.polarity import inversion_chance
-from mid_fast.data.sampler import Sampler
 from mid_fast.data.splits import held_out_identities
 from mid_fast.data.store import ImageStore
 from mid_fast.model.backends.eager import Eager
@@ -27,6 +27,7 @@ from mid_fast.training.fitting_sample import FittingSample
 from mid_fast.training.metric import Metric, Pooled
 from mid_fast.training.start import RunData
 from support.trees import write_folders
+from support.workload import NoiseStore
 from tests.helpers import TINY, random_pixels, read_json, same_bits, tiny_config, train
 
 CPU = torch.device("cpu")
@@ -221,6 +222,8 @@ def test_inversion_is_decided_from_the_training_people(camera, chance, tmp_path)
 
 def test_an_epoch_counts_people_with_few_images_as_having_more():
     samples = [
-        Sample("", str(person), m) for person in range(32) for m in MODALITIES for _ in range(1 + 5 * (person < 8))
+        Sample("0", str(person), m) for person in range(32) for m in MODALITIES for _ in range(1 + 5 * (person < 8))
     ]
-    assert [Sampler(samples, 4, 2, least).steps_per_epoch for least in (1, 3)] == [72 // 8 + 1, 120 // 8 + 1]
+    configs = [tiny_config(identities=4, steps_per_epoch=None, least_images=least) for least in (1, 3)]
+    steps = [len(Batches.from_store(NoiseStore(c.size), samples, c, torch.device("cpu"))) for c in configs]
+    assert steps == [72 // 8 + 1, 120 // 8 + 1]

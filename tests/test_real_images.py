@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from mid_fast.data.feed import Feed
+from mid_fast.data.batches import Batches
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.backends.fused import Fused
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.settings.config import Config
 from mid_fast.training.checkpoint import load_checkpoint
+from mid_fast.training.feed import Feed
 from mid_fast.training.routes import Route
 from mid_fast.training.start import load_data, new_objective
 from mid_fast.training.stepper import Stepper
@@ -27,7 +28,7 @@ def losses(backend):
     batch = {"data": str(ROADSCENE), "height": 48, "width": 24, "pad": 1, "identities": 16, "instances": 1}
     config = Config(**network, **batch, lr=0.05, backbone_rate=0.004, warmup_epochs=0.1, precision="float32")
     data, tuner, rows = load_data(config, Path()), Tuner("auto"), []
-    feed = Feed(data.store, data.train, config, torch.device("cpu"))
+    feed = Feed(Batches.from_store(data.store, data.train, config, torch.device("cpu")))
     stepper = Stepper(new_objective(config, data.train), feed, tuner, Route(backend, tuner))
     for number in range(100):
         feed.load(number)

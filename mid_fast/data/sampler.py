@@ -2,29 +2,36 @@
 
 import numpy as np
 
-from mid_fast.data.layouts import Sample
+from mid_fast.runtime.errors import UserError
 from mid_fast.settings.modality import MODALITIES
 
 
 class Sampler:
-    """Draws P identities, and K images of each in each modality. A label is an identity's place in `names`."""
+    """Draws P labels, and K images of each in each modality.
 
-    def __init__(self, samples: list[Sample], identities: int, instances: int, least_images: int = 1) -> None:
-        self.names = sorted({sample.identity for sample in samples})
+    `labels` and `modality` have a number for each image. A label that is negative, or lacks a modality, is never drawn.
+    """
+
+    def __init__(self, labels: np.ndarray, modality: np.ndarray, identities: int, instances: int) -> None:
         self.identities, self.instances = identities, instances
-        members: dict[str, dict[str, list[int]]] = {m: {name: [] for name in self.names} for m in MODALITIES}
-        for index, sample in enumerate(samples):
-            members[sample.modality][sample.identity].append(index)
-        self._members = [[np.array(indices) for indices in members[m].values()] for m in MODALITIES]
-        most_images = max(sum(max(len(images), least_images) for images in modality) for modality in self._members)
-        self.steps_per_epoch = most_images // (identities * instances) + 1
+        sides = [np.flatnonzero((modality == index) & (labels >= 0)) for index in range(len(MODALITIES))]
+        self._labels = np.intersect1d(labels[sides[0]], labels[sides[1]])
+        self._members = []
+        for side in sides:
+            side = side[np.argsort(labels[side], kind="stable")]
+            starts, ends = (labels[side].searchsorted(self._labels, end) for end in ("left", "right"))
+            self._members.append([side[start:end] for start, end in zip(starts, ends, strict=True)])
 
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The indices of P·K visible and then P·K infrared samples, and the P·K pairs' labels.
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        """The indices of P·K visible and then P·K infrared images, with the same labels in the same order.
 
-        An image is drawn twice only when its identity has fewer than K.
+        An image is drawn twice only when its label has fewer than K.
         """
-        labels = rng.choice(len(self.names), self.identities, replace=False)
-        pools = [modality[label] for modality in self._members for label in labels]
-        indices = np.concatenate([np.resize(rng.permutation(pool), self.instances) for pool in pools])
-        return indices, labels.repeat(self.instances)
+        if len(self._labels) < self.identities:
+            raise UserError(
+                f"a batch needs {self.identities} identities with images of both modalities, and there are "
+                f"{len(self._labels)}. Give more labels with `relabel`, or lower `identities`"
+            )
+        chosen = rng.choice(len(self._labels), self.identities, replace=False)
+        pools = [members[place] for members in self._members for place in chosen]
+        return np.concatenate([np.resize(rng.permutation(pool), self.instances) for pool in pools])

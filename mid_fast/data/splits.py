@@ -75,6 +75,11 @@ def held_out_identities(train: list[Sample], config: Config) -> set[str]:
     return {names[index + index // _RUN * (len(names) - count) // -(-count // _RUN)] for index in range(count)}
 
 
+def by_person(train: list[Sample]) -> list[Sample]:
+    """Gives a track that was linked to a known identity that identity's own name."""
+    return [sample._replace(identity=person_of(sample.identity)) if sample.track else sample for sample in train]
+
+
 def has_guesses(train: list[Sample]) -> bool:
     """Whether any track's identity is guessed, or is still to be."""
     return any(sample.track and is_guess(sample.identity) for sample in train)

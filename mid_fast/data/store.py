@@ -3,7 +3,7 @@
 import hashlib
 import mmap
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from mid_fast.data.images import DECODING_VERSION, all_or_error, decode_each, resized
+from mid_fast.data.layouts import Sample
 from mid_fast.data.provenance import SIGNATURE, signature
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import cache_folder, file_stamp, remove_partial, replacing
@@ -34,12 +35,12 @@ def files_stamp(files: Iterable[str]) -> str:
 class ImageStore:
     """The file holds each image's (H, W, 3) bytes in the order of the sorted paths, then each one's `_MARKS`."""
 
-    def __init__(self, root: Path, paths: Iterable[str], size: tuple[int, int]) -> None:
+    def __init__(self, root: Path, paths: Iterable[str], size: tuple[int, int], test_only: bool = False) -> None:
         self._rows = {path: row for row, path in enumerate(sorted(set(paths)))}
         files = [f"{root}/{path}" for path in self._rows]
         folder = cache_folder("images")
         # One slot for a dataset and size. It keeps two versions, since a validation run leaves out the test images.
-        slot = _hash([str(root), size])
+        slot = _hash([str(root), size, *["test"] * test_only])  # scoring must not push a run's store out
         self.path = folder / f"{slot}-{files_stamp(files)}.bin"
         shape = len(files), *size, 3
         self.nbytes = int(np.prod(shape))
@@ -53,7 +54,7 @@ class ImageStore:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._pixels = np.frombuffer(self._map, np.uint8, self.nbytes).reshape(shape)
         marks = np.frombuffer(self._map, _MARKS, offset=self.nbytes)
-        self.signatures, self.checksums = marks["signature"], marks["checksum"]
+        self._signatures, self.checksums = marks["signature"], marks["checksum"]
 
     def _build(self, files: list[str], size: tuple[int, int]) -> None:
         marks = np.empty(len(files), _MARKS)
@@ -73,6 +74,16 @@ class ImageStore:
     def rows(self, paths: Iterable[str]) -> np.ndarray:
         """Where those images lie in the store."""
         return np.fromiter((self._rows[path] for path in paths), np.int64)
+
+    def signatures(self, samples: list[Sample]) -> np.ndarray:
+        """Each one's `provenance.signature`."""
+        return self._signatures[self.rows(sample.path for sample in samples)]
+
+    def pixels(self, paths: Iterable[str]) -> Iterator[np.ndarray]:
+        """Those images, read a few at a time."""
+        rows = self.rows(paths)
+        for start in range(0, len(rows), 64):
+            yield from self.read(rows[start : start + 64])
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         """A copy of those images. The pages go back to the system's cache, so that this process stays small."""

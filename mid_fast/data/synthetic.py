@@ -1,14 +1,27 @@
 """Generated figures for the demo. Build and clothing pattern cross the modalities; colour and warmth do not."""
 
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from mid_fast.runtime.files import cache_folder, exclusive
+from mid_fast.settings.config import SYNTHETIC
 from mid_fast.settings.modality import MODALITIES
 
 _HEIGHT, _WIDTH = 128, 64
+
+
+def dataset_root(data: str | os.PathLike[str]) -> Path:
+    """The path that a user gave or, for `synthetic`, a generated dataset in the user's cache."""
+    if data != SYNTHETIC:
+        return Path(data).expanduser()
+    root = cache_folder("datasets") / SYNTHETIC
+    with exclusive(root):
+        write_figures(root)
+    return root
 
 
 def write_figures(root: Path, train: int = 160, test: int = 100, images: int = 4, seed: int = 0) -> None:

@@ -1,1 +1,1 @@
-"""The paper's tables, and running many trainings."""
+"""Sweeps over the paper's tables or the user's own, and scoring the user's own model."""

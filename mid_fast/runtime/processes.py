@@ -21,6 +21,11 @@ def number() -> int:
     return dist.get_rank() if _host_group else 0
 
 
+def rank() -> int:
+    """`number` in a job that the user has set up, whether or not its process group exists yet."""
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
 def count() -> int:
     """How many there are."""
     return dist.get_world_size() if _host_group else 1

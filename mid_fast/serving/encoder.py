@@ -44,6 +44,13 @@ def batch_size(size: tuple[int, int], device: torch.device) -> int:
     return max(_PIXELS_IN_A_BATCH[device.type] // (size[0] * size[1]), 1)
 
 
+def flip_average(features: np.ndarray, of_mirror_images: np.ndarray) -> np.ndarray:
+    """The mean of each image's two embeddings, at unit length."""
+    features = features + of_mirror_images
+    features /= np.linalg.norm(features, axis=1, keepdims=True)
+    return features
+
+
 def _folded(model: SavedModel, device: torch.device, dtype: torch.dtype) -> list[Embedder]:
     target = target_for(model, device, dtype)
     shared: dict[Any, Any] = {}
@@ -138,8 +145,7 @@ class Encoder:
         while images := [np.array(image) for image in islice(source, self.batch_size)]:  # its buffer may be reused
             features = embed(batch := np.array(images))
             if self.flip:
-                features = features + embed(batch[:, :, ::-1].copy())
-                features /= np.linalg.norm(features, axis=1, keepdims=True)
+                features = flip_average(features, embed(batch[:, :, ::-1].copy()))
             if not np.isfinite(features).all():
                 raise UserError("the model gives embeddings that are not finite in this precision")
             embeddings += features.data

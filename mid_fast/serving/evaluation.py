@@ -1,24 +1,28 @@
-"""Scoring a model or a feature file on a dataset."""
+"""Scoring an encoder or a feature file on a dataset."""
 
+import os
+import typing
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from mid_fast.data.images import all_or_error, decode_each, load_many
+from mid_fast.data.images import load_many
 from mid_fast.data.layouts import Dataset, RegDB, Sample, detect_layout, open_dataset
-from mid_fast.data.provenance import SIGNATURE, refuse_leak, signature, unpacked
+from mid_fast.data.provenance import refuse_leak, unpacked
 from mid_fast.data.splits import announced
+from mid_fast.data.store import ImageStore
 from mid_fast.runtime import processes
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.scoring import calibration
 from mid_fast.scoring.protocols import Protocol, protocol_for
 from mid_fast.scoring.results import Metrics
 from mid_fast.scoring.scores import score
-from mid_fast.serving.encoder import Encoder
+from mid_fast.serving.encoder import Encoder, flip_average
 from mid_fast.settings.modality import MODALITIES
 
 PixelSource = Callable[[list[str]], Iterable[np.ndarray]]  # from samples' paths to their pixels at the model's size
@@ -43,6 +47,12 @@ class EvaluationSet(NamedTuple):
         """Of its samples, relative to the dataset's root."""
         return [sample.path for sample in self.protocol.samples]
 
+    def decoded(self, size: tuple[int, int]) -> ImageStore:
+        """All its images at that size. They are kept in the user's cache for the next time."""
+        if missing := [path for path in self.paths if not os.path.isfile(f"{self.dataset.root}/{path}")]:  # noqa: PTH113
+            raise UserError(f"{len(missing)} test images are missing from {self.dataset.root}: {some(missing)}")
+        return ImageStore(self.dataset.root, self.paths, size, test_only=True)
+
     def from_files(self, size: tuple[int, int]) -> PixelSource:
         """Decodes the dataset's images as they are asked for."""
         return lambda paths: load_many((f"{self.dataset.root}/{path}" for path in paths), size)
@@ -56,7 +66,18 @@ class Scored(NamedTuple):
     calibration: calibration.Calibration
 
 
-def embed(encoder: Encoder, samples: list[Sample], pixels: PixelSource) -> np.ndarray:
+class PixelEncoder(typing.Protocol):
+    """What scoring needs of an `Encoder`, or of a user's own function."""
+
+    dimensions: int
+    batch_size: int
+    device: torch.device
+
+    def encode_pixels(self, pixels: Iterable[np.ndarray], modality: str) -> np.ndarray:
+        """(n, dimensions) float32 at unit length, for (H, W, 3) uint8 images."""
+
+
+def embed(encoder: PixelEncoder, samples: list[Sample], pixels: PixelSource) -> np.ndarray:
     """Embeds each sample once. Processes take whole batches in turn, so that their number cannot change a bit."""
     features = np.empty((len(samples), encoder.dimensions), np.float32)
     for modality in MODALITIES:
@@ -74,14 +95,17 @@ def score_features(
     features: np.ndarray,
     device: torch.device,
     rerank: bool = False,
-    as_searched: Callable[[list[Sample]], np.ndarray] | None = None,
+    unflipped: np.ndarray | None = None,
 ) -> Scored:
-    """`as_searched` embeds the calibration's samples, where a search would not give these `features`."""
+    """Where `features` are averaged with their mirror images', `unflipped` are those that a search would give."""
     dataset, protocol = held_out
     results = score(protocol, torch.from_numpy(features).to(device), rerank)
     rows = calibration.calibration_rows(protocol.samples)
-    samples = [protocol.samples[row] for row in rows]
-    found = calibration.calibrate(samples, as_searched(samples) if as_searched else features[rows])
+    searched = features if unflipped is None else unflipped
+    found = calibration.calibrate([protocol.samples[row] for row in rows], searched[rows])
+    if unflipped is not None:  # a search does not flip, so no threshold may come from these embeddings
+        for result in results.values():
+            result["min_score"] = result["min_score_keeps"] = None
     metrics = Metrics(
         results=results,
         dataset=dataset.name,
@@ -95,28 +119,33 @@ def score_features(
     return Scored(metrics, features, found)
 
 
+def score_images(
+    held_out: EvaluationSet, encoder: PixelEncoder, pixels: PixelSource, flip: bool, rerank: bool
+) -> Scored:
+    """Embeds each image, and with `flip` its mirror image too, and scores every setting."""
+    samples = held_out.protocol.samples
+    features = unflipped = embed(encoder, samples, pixels)
+    if flip:
+        features = flip_average(
+            features, embed(encoder, samples, lambda paths: (cv2.flip(p, 1) for p in pixels(paths)))
+        )
+    scored = score_features(held_out, features, encoder.device, rerank, unflipped if flip else None)
+    scored.metrics["flip"] = flip
+    return scored
+
+
 def score_encoder(held_out: EvaluationSet, encoder: Encoder, pixels: PixelSource, rerank: bool = False) -> Scored:
     """The caller must have checked that the model has not trained on these people."""
-
-    def without_flip(samples: list[Sample]) -> np.ndarray:
-        return embed(encoder.with_flip(False), samples, pixels)
-
-    features = embed(encoder, held_out.protocol.samples, pixels)
-    scored = score_features(held_out, features, encoder.device, rerank, without_flip if encoder.flip else None)
-    if encoder.flip:  # a search does not flip, so no threshold may come from these embeddings
-        for result in scored.metrics["results"].values():
-            result["min_score"] = result["min_score_keeps"] = None
-    scored.metrics.update({"epoch": encoder.model.epoch, "flip": encoder.flip, "adapted_to": 0})
+    scored = score_images(held_out, encoder.with_flip(False), pixels, encoder.flip, rerank)
+    scored.metrics.update({"epoch": encoder.model.epoch, "adapted_to": 0})
     return scored
 
 
 def evaluate(held_out: EvaluationSet, encoder: Encoder, rerank: bool = False) -> Scored:
     """Scores a model on the dataset's files, unless it has trained on any of them or their people."""
-    dataset, paths = held_out.dataset, held_out.paths
-    if missing := [path for path in paths if not (dataset.root / path).is_file()]:
-        raise UserError(f"{len(missing)} test images are missing from {dataset.root}: {some(missing)}")
-    signatures = np.fromiter(all_or_error(decode_each((dataset.root / path for path in paths), signature)), SIGNATURE)
-    refuse_leak(encoder.model.trained_on, dataset, held_out.protocol.samples, signatures)
-    scored = score_encoder(held_out, encoder, held_out.from_files(encoder.size), rerank)
+    store, samples = held_out.decoded(encoder.size), held_out.protocol.samples
+    signatures = store.signatures(samples)
+    refuse_leak(encoder.model.trained_on, held_out.dataset, samples, signatures)
+    scored = score_encoder(held_out, encoder, store.pixels, rerank)
     scored.metrics["adapted_to"] = int(np.isin(signatures["digest"], unpacked(encoder.model.adapted_to)).sum())
     return scored

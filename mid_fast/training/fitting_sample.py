@@ -65,7 +65,9 @@ class FittingSample(NamedTuple):
         for modality in MODALITIES:
             paths = [sample.path for sample in samples if sample.modality == modality]
             step = -(-len(paths) // _MOST_COPIES)
-            pixels = chain(data.pixels(paths), (_disturbed(each, rng) for each in data.pixels(paths[::step])))
+            pixels = chain(
+                data.store.pixels(paths), (_disturbed(each, rng) for each in data.store.pixels(paths[::step]))
+            )
             for name, part in pooled_parts(model, modality, pixels, names, device).items():
                 own, copy = part[: len(paths)], part[len(paths) :]
                 (mean, std), (copy_mean, copy_std) = standardisation(own[::step]), standardisation(copy)

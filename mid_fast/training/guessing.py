@@ -56,7 +56,7 @@ def _embedded(encoder: Encoder, data: RunData, tracks: list[list[Row]]) -> torch
         for first in range(0, len(numbers), _TRACKS_AT_ONCE):
             block = numbers[first : first + _TRACKS_AT_ONCE]
             paths = [[tracks[n][place].path for place in spread(len(tracks[n]), _CROPS_A_TRACK)] for n in block]
-            rows = encoder.encode_pixels(data.pixels(list(chain(*paths))), modality)
+            rows = encoder.encode_pixels(data.store.pixels(list(chain(*paths))), modality)
             sums[block] = np.add.reduceat(rows, np.cumsum([0, *map(len, paths[:-1])]))
     return torch.from_numpy(sums)
 

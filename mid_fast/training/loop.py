@@ -6,13 +6,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from mid_fast.data.feed import Feed
+from mid_fast.data.batches import Batches
 from mid_fast.ops.choice.cache import fingerprint
 from mid_fast.ops.choice.dispatch import has_triton, use_kernels
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.runtime import processes
 from mid_fast.scoring.results import Metrics
 from mid_fast.training.extra_losses import Loss
+from mid_fast.training.feed import Feed
 from mid_fast.training.health import Health
 from mid_fast.training.interruptions import deliver, held_signals, interruptible
 from mid_fast.training.journal import Callback, Journal
@@ -32,7 +33,7 @@ class Loop:
         self.run, self.config, self.progress, device = run, run.config, run.progress, run.device
         tuner, self._card = Tuner(self.config.kernels), fingerprint(device) if has_triton(device) else "none"
         tuner.choices = dict(self.progress.kernels.get(self._card, {}))
-        feed = Feed(run.data.store, run.data.for_network, self.config, device)
+        feed = Feed(Batches.from_store(run.data.store, run.data.for_network, self.config, device))
         self.stepper = Stepper(run.objective, feed, tuner, losses=losses)
         if self.progress.step:
             self.stepper.restore(run.resumed, self.progress.loss_scale)
@@ -60,7 +61,7 @@ class Loop:
                 log.info("Saved at step %d. Continue with --resume --out %s", self.progress.step, self.run.folder)
                 deliver(stopped_by)
             with use_kernels(self.stepper.route.tuner):
-                metrics = self.run.conclude(bool(self.stepper.feed.config.invert), self.save, extended)
+                metrics = self.run.conclude(bool(self.stepper.feed.batches.config.invert), self.save, extended)
             if metrics:
                 self.journal.scored(metrics)
             return metrics

@@ -50,7 +50,7 @@ class Run:
         self._begin()
         if data.protocol:
             samples = data.protocol.samples
-            refuse_leak(self.progress.trained_on, data.dataset, samples, data.signatures(samples))
+            refuse_leak(self.progress.trained_on, data.dataset, samples, data.store.signatures(samples))
         processes.on_first(lambda: write_text(folder / CONFIG_FILE, to_yaml(config)))
         if not all(sample.identity for sample in data.train):
             self._link()
@@ -68,7 +68,10 @@ class Run:
         if resumed:
             self.objective.load_state_dict({name: resumed[name] for name in self.objective.state_dict()})
         ancestors = self.progress.trained_on[:-1] if resumed else initialise(self.objective)
-        self.progress.trained_on = [*ancestors, training_record(data.dataset, data.train, data.signatures(data.train))]
+        self.progress.trained_on = [
+            *ancestors,
+            training_record(data.dataset, data.train, data.store.signatures(data.train)),
+        ]
         self.weights: Tensors = self.objective.state_dict()  # with `epoch`, kept up to date by whoever takes the steps
         self.epoch: float = 0
         self._start = under(resumed, "start") if resumed else weights_to_blend(self.objective)
@@ -84,7 +87,9 @@ class Run:
             self.save(self.weights)
         data, linked = self.data, Linked(guessing.tracks_of(self.data), **progress.guesses)
         if processes.on_first(lambda: not (self.folder / LINKS_FILE).exists()):  # or a person may have corrected it
-            processes.on_first(lambda: write_links(self.folder, linked, data.dataset.root, data.rows, data.pixels))
+            processes.on_first(
+                lambda: write_links(self.folder, linked, data.dataset.root, data.rows, data.store.pixels)
+            )
 
     def _has_enough_people(self) -> bool:
         people = len({sample.identity for sample in self.data.for_network})
@@ -104,7 +109,7 @@ class Run:
         data = self.data
         assert data.protocol
         encoder = Encoder(model or self.model(), str(self.device), flip=self.config.test_flip)
-        return score_encoder(EvaluationSet(data.dataset, data.protocol), encoder, data.pixels)
+        return score_encoder(EvaluationSet(data.dataset, data.protocol), encoder, data.store.pixels)
 
     def save(self, state: Tensors) -> None:
         """Writes the checkpoint, with all that training changes in `state`, and then the model and the log."""
@@ -150,7 +155,7 @@ class Run:
         if not train[0].track:
             return {}
         samples = [train[row] for row in calibration.calibration_rows(train)]
-        features = embed(Encoder(self.model(), str(self.device)), samples, self.data.pixels)
+        features = embed(Encoder(self.model(), str(self.device)), samples, self.data.store.pixels)
         return calibration.calibrate(samples, features, guessed=True)
 
     def write_report(self, scored: Scored | None) -> None:
@@ -160,7 +165,7 @@ class Run:
 
         data = self.data
         samples = data.protocol.samples if data.protocol else data.train
-        subject = Subject(samples, data.pixels, self.model(), data.protocol, scored)
+        subject = Subject(samples, data.store.pixels, self.model(), data.protocol, scored)
         write_report(self.folder, subject, self.progress.log, self.progress.extra_losses)
 
     def _remove_old_scores(self) -> None:

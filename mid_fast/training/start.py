@@ -1,18 +1,16 @@
 """Everything a run needs before its first step: checked data, and the starting weights."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from mid_fast.data.layouts import Dataset, Manifest, Sample, open_dataset
-from mid_fast.data.manifest import Row, person_of
+from mid_fast.data.manifest import Row
 from mid_fast.data.provenance import Record
-from mid_fast.data.splits import has_guesses, held_out_identities, paired_identities, split_for_training
+from mid_fast.data.splits import by_person, has_guesses, held_out_identities, paired_identities, split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
 from mid_fast.model.pretrained import load_pretrained
@@ -48,16 +46,6 @@ class RunData:
         people = paired_identities(self.train) - self.held_out
         return [sample for sample in self.train if sample.identity in people]
 
-    def signatures(self, samples: list[Sample]) -> np.ndarray:
-        """Each one's `provenance.signature`."""
-        return self.store.signatures[self.store.rows(sample.path for sample in samples)]
-
-    def pixels(self, paths: list[str]) -> Iterator[np.ndarray]:
-        """Those images at the run's size, read a few at a time."""
-        rows = self.store.rows(paths)
-        for start in range(0, len(rows), 64):
-            yield from self.store.read(rows[start : start + 64])
-
 
 def load_data(config: Config, run: Path) -> RunData:
     """Decodes the images to be scored too, so that a bad one stops the run now and not at its end."""
@@ -72,8 +60,7 @@ def load_data(config: Config, run: Path) -> RunData:
     store = ImageStore(dataset.root, (sample.path for sample in train + scored), config.size)
     if held_out := held_out_identities(train, config):
         log.info("%d training identities are held out from the network, to choose its descriptor.", len(held_out))
-    people = [sample._replace(identity=person_of(sample.identity)) if sample.track else sample for sample in train]
-    return RunData(dataset, people, protocol, store, held_out, has_guesses(train))
+    return RunData(dataset, by_person(train), protocol, store, held_out, has_guesses(train))
 
 
 def initialise(objective: Objective) -> list[Record]:

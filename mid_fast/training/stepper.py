@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mid_fast.data.feed import Feed
 from mid_fast.ops.choice.dispatch import use_kernels
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.runtime import processes
@@ -19,6 +18,7 @@ from mid_fast.runtime.hardware import training_dtype
 from mid_fast.runtime.torch_state import seed_generators
 from mid_fast.training.agreement import Probe
 from mid_fast.training.extra_losses import ExtraLosses, Loss
+from mid_fast.training.feed import Feed
 from mid_fast.training.graphs import captured, on_capture_stream
 from mid_fast.training.objective import READINGS, Objective, Outcome
 from mid_fast.training.optimisers import Optimisers, rate_factor
@@ -50,7 +50,7 @@ class Stepper:
         self.objective, self.feed, self.tuner, self.device = objective.to(device).train(), feed, tuner, device
         self.route = route or default_route(config, tuner, device)
         self.dtype = training_dtype(config.precision, device)
-        self.steps_per_epoch = config.steps_per_epoch or feed.sampler.steps_per_epoch
+        self.steps_per_epoch = len(feed.batches)
         self.optimisers = Optimisers(objective, device, self.dtype)
         self.extra_losses = ExtraLosses(losses or {}, objective, self.optimisers.head_rate)
         # The sums, since the epoch began, of the objective's readings and then of each extra loss.
