@@ -14,12 +14,13 @@ from mid_fast import Encoder, Trainer, UserError, adapt, export
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.network import Network, normalised_images
 from mid_fast.model.pretrained import load_pretrained
+from mid_fast.model.saved import SavedModel
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED, MODALITIES, PAIR, PIXEL_MEAN, PIXEL_STD
 from support.launches import kernel_name
 from support.trees import write_image
 from support.workload import noise_stepper
-from tests.helpers import TINY, same_bits, tiny_config
+from tests.helpers import TINY, read_json, relative_error, same_bits, tiny_config
 
 # Residual, depthwise with squeeze-excitation, and large kernels with no batch norm.
 FAMILIES = ["resnet10t", "mobilenetv3_small_050", "test_convnext"]
@@ -152,6 +153,7 @@ SAVED = {
         "state_dict": under("module.backbone.", state),
         "optimizer": {"state": {}},
     },
+    "with NumPy's scores": lambda state: {"net": state, "mAP": np.float64(0.5), "cmc": np.ones(20, np.float32)},
 }
 
 
@@ -182,6 +184,46 @@ def test_bad_weights_are_refused(content, message, resnet, tmp_path):
     torch.save(content(resnet), path) if callable(content) else path.write_bytes(content)
     with pytest.raises(UserError, match=message):
         loaded(Config(**CUT, weights=str(path)))
+
+
+@pytest.mark.parametrize(("n_d", "norm"), [(3, "own"), (1, "shared"), (0, "own")])
+def test_a_two_stream_checkpoint_gives_its_trained_layers(n_d, norm, resnet, tmp_path, caplog):
+    """As in AGW's, each of the three is a whole ResNet: the streams train their stems, and the base the rest."""
+    untrained = {name: torch.randn_like(tensor.float()) for name, tensor in resnet.items()}
+    stem = {name: tensor for name, tensor in resnet.items() if not name.startswith("layer")}
+    thermal = {"conv1.weight": stem["conv1.weight"].flip(3) + stem["conv1.weight"], "bn1.bias": stem["bn1.bias"] + 1}
+    net = under("visible_module.visible.", untrained | stem) | under(
+        "thermal_module.thermal.", untrained | stem | thermal
+    )
+    net |= under("base_resnet.base.", resnet | {name: untrained[name] for name in stem}) | {"NL_2.0.W": torch.ones(1)}
+    torch.save({"net": net, "mAP": np.float32(0.4)}, tmp_path / "agw.t")
+    save_file(resnet, tmp_path / "plain")
+    with caplog.at_level("INFO", "mid_fast"):
+        ours, plain = (loaded(Config(**CUT, n_d=n_d, norm=norm, weights=str(tmp_path / n))) for n in ("agw.t", "plain"))
+    torch.testing.assert_close(ours.blocks[1:].state_dict(), plain.blocks[1:].state_dict(), rtol=0, atol=0)
+
+    filters, biases = (torch.stack([stem[name], thermal[name]]) for name in thermal)
+    unit = ours.blocks[0].unit
+    expected = filters if n_d else filters.mean(0, keepdim=True)
+    assert relative_error(unit.conv.filters(slice(0, 2)).permute(0, 1, 4, 2, 3), expected) < 1e-4
+    torch.testing.assert_close(unit.affine[:2, 1], biases if n_d and norm == "own" else biases.mean(0, keepdim=True))
+    taken, left = (next(line for line in caplog.messages if line.startswith(word)) for word in ("Loaded", "Not loaded"))
+    assert "thermal_module.thermal.conv1" in taken and "base_resnet.base.layer2" in taken
+    assert "NL_2" in left and "base_resnet.base.conv1" in left and "thermal.conv1" not in left
+
+
+def test_a_run_starts_another_with_a_new_head(run, people, tmp_path, caplog):
+    settings = TINY | {"stripes": 4, "embedding": 6, "backbone_rate": 0, "epochs": 1}
+    with caplog.at_level("INFO", "mid_fast"):
+        metrics = Trainer(data=people, out=tmp_path / "new", init=run, **settings).fit()
+    assert f"Loaded from {run}: backbone, agent. New: head, classifiers." in caplog.messages
+    parent, child = (SavedModel.load(folder) for folder in (run, tmp_path / "new"))
+    assert child.dimensions == 5 * 6 and metrics["untrained"] == read_json(run / "metrics.json")["results"]
+    assert all(map(torch.equal, parent.network.backbone.parameters(), child.network.backbone.parameters()))
+    with pytest.raises(UserError, match="has n_d 3"):
+        Trainer(data=people, out=tmp_path / "other", init=run, n_d=1, **TINY).fit()
+    with pytest.raises(UserError, match="--init"):
+        loaded(Config(**CUT, weights=str(run / "model.safetensors")))
 
 
 def test_a_hub_name_is_downloaded_unless_it_is_a_file(resnet, people, tmp_path, monkeypatch):

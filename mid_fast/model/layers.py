@@ -84,6 +84,12 @@ class MACDConv2d(nn.Module):
         self.bases.copy_(bases.reshape(self.bases.shape[1:]))
         self.coeff.copy_((bases @ taps).reshape(self.coeff.shape))
 
+    @torch.no_grad()
+    def fit_bases(self, weights: Tensor) -> None:
+        """Sets each modality's bases so that its filter is nearest to its row of `weights`, (M, Cout, Cin, S, S)."""
+        coeff, taps = self.coeff.flatten(1).T.double(), weights.transpose(1, 2).flatten(3).flatten(1, 2).double()
+        self.bases.copy_((torch.linalg.pinv(coeff, rtol=1e-4) @ taps).reshape(self.bases.shape))
+
     def filters(self, modalities: slice) -> Tensor:
         """(M, Cout, S, S, Cin)."""
         fold = fold_filters if self.training else fold_filters.reference  # folding once is not worth a kernel's tuning

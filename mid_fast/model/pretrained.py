@@ -1,24 +1,25 @@
 """Starting the backbone from pretrained weights: ImageNet's, a hub's or a file's."""
 
 import json
-import pickle
-import zipfile
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from mid_fast.model.backbone import Backbone
-from mid_fast.model.layers import ConvNorm
+from mid_fast.model.layers import ConvNorm, MACDConv2d
 from mid_fast.model.timm_backbone import Renormalise, TimmBackbone
+from mid_fast.model.weight_files import read_weights
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.config import Config
 from mid_fast.settings.groups import NetworkSettings, is_hub_name
+from mid_fast.settings.modality import ALL, PAIR
+
+log = logging.getLogger(__name__)
 
 # torchvision's original weights, on which the field's SGD recipes were tuned. Pinned, so that a run cannot change.
 _IMAGENET = {
@@ -28,8 +29,6 @@ _IMAGENET = {
 _HUB_FILES = "model.safetensors", "pytorch_model.bin"
 _HUB_CONFIG = "config.json"
 _NORM_VECTORS = "weight", "bias", "running_mean", "running_var"
-
-Shapes = dict[str, torch.Size]
 
 
 def _downloaded(name: str, revision: str = "main") -> Path:
@@ -87,50 +86,6 @@ def _normalisation(config: NetworkSettings) -> dict[str, Any]:
         return {}
 
 
-def _tensors(saved: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """All that a checkpoint holds, however it is nested, under dotted names."""
-    for key, value in saved.items() if isinstance(saved, dict) else ():
-        yield from [(f"{prefix}{key}", value)] if torch.is_tensor(value) else _tensors(value, f"{prefix}{key}.")
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    try:
-        with path.open("rb") as file:
-            if file.read(9)[8:] == b"{":  # safetensors' header follows its length
-                return load_file(path)
-        return dict(_tensors(torch.load(path, "cpu", weights_only=True)))
-    except pickle.UnpicklingError:
-        if not zipfile.is_zipfile(path):
-            raise UserError(
-                f"weights: cannot read {path}. If it is in torch's format from before 1.6, which cannot be read "
-                "safely, and you trust it, save it again: torch.save(torch.load(FILE, weights_only=False), FILE)"
-            ) from None
-        raise UserError(
-            f"weights: {path} is not a file of tensors alone, and any other object in it could run code. "
-            "Save just the weights: torch.save(model.state_dict(), FILE)"
-        ) from None
-    except (SafetensorError, OSError, RuntimeError, EOFError, IndexError, KeyError) as error:
-        raise UserError(f"weights: cannot read {path} as a safetensors or a .pth file: {error}") from None
-
-
-def _wanted_weights(path: Path, wanted: Shapes, backbone: str) -> dict[str, Tensor]:
-    """Those of the file, under whichever prefix has them all, such as `module.` or `state_dict.backbone.`."""
-    saved, first = _read(path), next(iter(wanted))
-    prefixes = [name.removesuffix(first) for name in saved if f".{name}".endswith(f".{first}")] or [""]
-    lacking = {
-        prefix: [name for name, shape in wanted.items() if getattr(saved.get(prefix + name), "shape", None) != shape]
-        for prefix in prefixes
-    }
-    whole = [prefix for prefix in prefixes if not lacking[prefix]]
-    if not whole:
-        raise UserError(
-            f"weights: {path} is not a {backbone}: {min(lacking.values(), key=len)[0]} is missing or misshapen"
-        )
-    if len(whole) > 1:
-        raise UserError(f"weights: {path} holds a {backbone} under both {whole[0]!r} and {whole[1]!r}; save one alone")
-    return {name: saved[whole[0] + name] for name in wanted}
-
-
 def torchvision_names(backbone: Backbone, config: NetworkSettings) -> Iterator[tuple[ConvNorm, str, str]]:
     """Each unit, with torchvision's names for its convolution and its norm."""
     blocks: Any = iter(backbone.blocks)
@@ -144,21 +99,33 @@ def torchvision_names(backbone: Backbone, config: NetworkSettings) -> Iterator[t
                 yield block.shortcut, f"{prefix}.downsample.0", f"{prefix}.downsample.1"
 
 
+def _by_modality(streams: Tensor, rows: int) -> Tensor:
+    """From one or two streams to that many rows: one for all modalities, or visible, infrared and mixed."""
+    mean = streams.mean(0, keepdim=True)
+    return torch.cat([streams, mean]) if len(streams) > 1 and rows > 1 else mean
+
+
 def _load_resnet(backbone: Backbone, config: NetworkSettings) -> None:
     units, shapes = list(torchvision_names(backbone, config)), {}
     for unit, conv, norm in units:
         shapes[f"{conv}.weight"] = unit.conv.filters(slice(0, 1))[0].permute(0, 3, 1, 2).shape
         shapes |= {f"{norm}.{name}": unit.affine.shape[2:] for name in _NORM_VECTORS}
-    state = _wanted_weights(_weights_file(config, _IMAGENET[config.backbone]), shapes, config.backbone)
+    state = read_weights(_weights_file(config, _IMAGENET[config.backbone]), shapes, config.backbone)
     if normalisation := _normalisation(config):  # folded into the stem, which is exact but for its zero padding
-        renormalise, stem = Renormalise(**normalisation), state["conv1.weight"].float()
-        state["bn1.running_mean"] = state["bn1.running_mean"] - (stem * renormalise.shift).sum((1, 2, 3))
+        renormalise, stem = Renormalise(**normalisation), state["conv1.weight"]
+        state["bn1.running_mean"] = state["bn1.running_mean"] - (stem * renormalise.shift).sum((2, 3, 4))
         state["conv1.weight"] = stem * renormalise.scale
     for unit, conv, norm in units:
-        unit.conv.load_filter(state[f"{conv}.weight"])
-        vectors = torch.stack([state[f"{norm}.{name}"] for name in _NORM_VECTORS])
-        unit.affine.copy_(vectors[:2])
-        unit.running.copy_(vectors[2:])
+        filters = state[f"{conv}.weight"]
+        unit.conv.load_filter(filters.mean(0))
+        if len(filters) > 1:
+            if isinstance(unit.conv, MACDConv2d):
+                unit.conv.fit_bases(_by_modality(filters, ALL.stop))
+            error = (unit.conv.filters(PAIR).permute(0, 1, 4, 2, 3) - filters).norm() / filters.norm()
+            log.info("The streams' %s filters are merged into one layer, with an error of %.1f%%.", conv, 100 * error)
+        vectors = _by_modality(torch.stack([state[f"{norm}.{name}"] for name in _NORM_VECTORS], 1), len(unit.affine))
+        unit.affine.copy_(vectors[:, :2])
+        unit.running.copy_(vectors[:, 2:])
 
 
 def _load_timm(model: Any, config: NetworkSettings) -> None:
@@ -166,13 +133,16 @@ def _load_timm(model: Any, config: NetworkSettings) -> None:
     if config.weights == "imagenet" and not source:
         raise UserError(f"weights: timm has none for {config.timm_name}; give a file, or --weights random")
     shapes = {name: t.shape for name, t in model.state_dict().items() if not name.endswith("num_batches_tracked")}
-    model.load_state_dict(_wanted_weights(_weights_file(config, (source,)), shapes, config.backbone), strict=False)
+    state = read_weights(_weights_file(config, (source,)), shapes, config.backbone)
+    if any(len(streams) > 1 for streams in state.values()):
+        log.info("A timm backbone starts from the mean of the two streams. A built-in ResNet keeps them apart.")
+    model.load_state_dict({name: streams.mean(0) for name, streams in state.items()}, strict=False)
     model.pretrained_cfg = model.pretrained_cfg | _normalisation(config)
 
 
 @torch.no_grad()
 def load_pretrained(backbone: Backbone | TimmBackbone, config: Config) -> None:
-    """Gives every modality the weights that `config.weights` names."""
+    """Loads the weights that `config.weights` names."""
     if isinstance(backbone, TimmBackbone):
         backbone.load_state_dict(TimmBackbone(config, lambda model: _load_timm(model, config)).state_dict())
     else:

@@ -81,7 +81,7 @@ class NetworkSettings:
     weights: str = "imagenet"
     """`imagenet` (downloaded), `random`, a name on the Hugging Face hub, or a safetensors or .pth file."""
     init: str | None = None
-    """A run to fine-tune, in place of `weights`. Its network settings are taken over; the classifiers are new."""
+    """A run to fine-tune, in place of `weights`. Its network settings are the defaults, and its head may be changed."""
     last_stride: Literal[1, 2] = 1
     """Stride of layer4."""
     n_d: int = setting(3, between(0, 5))

@@ -22,7 +22,7 @@ from mid_fast.scoring import calibration
 from mid_fast.scoring.results import Metrics
 from mid_fast.serving.encoder import Encoder
 from mid_fast.serving.evaluation import EvaluationSet, Scored, embed, score_encoder
-from mid_fast.settings.config import Config
+from mid_fast.settings.config import NETWORK_SETTINGS, Config
 from mid_fast.settings.recipes import to_yaml
 from mid_fast.training import checkpoint, guessing
 from mid_fast.training.descriptor_choice import fit_descriptor
@@ -55,9 +55,14 @@ class Run:
         if not all(sample.identity for sample in data.train):
             self._link()
         if (config.score_untrained or config.init) and data.protocol and not self.progress.step:
-            parent = SavedModel.load(config.init).descriptor if config.init else {}
-            model = replace(self.model(), tensors=self.weights).with_descriptor(parent)
-            self.progress.untrained = self.score(model).metrics["results"]
+            self.progress.untrained = self.score(self._before_training()).metrics["results"]
+
+    def _before_training(self) -> SavedModel:
+        """The model that is being fine-tuned, at this run's input size, or else the starting weights."""
+        if not self.config.init:
+            return replace(self.model(), tensors=self.weights)
+        parent = SavedModel.load(self.config.init)
+        return replace(parent, config=replace(self.config, **{n: getattr(parent.config, n) for n in NETWORK_SETTINGS}))
 
     def _begin(self) -> None:
         """Makes the network and the agent, with a class for each person who is to be trained on."""

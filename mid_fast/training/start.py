@@ -23,6 +23,8 @@ from mid_fast.training.objective import Objective
 
 log = logging.getLogger(__name__)
 
+_FREE_OF_PARENT = "stripes", "gem_p", "embedding", "last_stride"  # the backbone's weights do not depend on these
+
 
 @dataclass(frozen=True)
 class RunData:
@@ -72,14 +74,18 @@ def initialise(objective: Objective) -> list[Record]:
         return []
 
     parent = SavedModel.load(config.init)
-    for name in NETWORK_SETTINGS:
+    for name in (name for name in NETWORK_SETTINGS if name not in _FREE_OF_PARENT):
         if (theirs := getattr(parent.config, name)) != getattr(config, name):
             raise UserError(f"init: {config.init} has {name} {theirs}, so this run cannot have {getattr(config, name)}")
-    objective.network.load_state_dict(parent.part("network") | {"classifiers": objective.network.classifiers})
-    if objective.agent:
-        shapes = [{k: v.shape for k, v in s.items()} for s in (parent.part("agent"), objective.agent.state_dict())]
-        if shapes[0] == shapes[1]:
-            objective.agent.load_state_dict(parent.part("agent"))
+    loaded, new = [], []
+    parts = {"network.backbone": objective.network.backbone, "network.head": objective.network.head}
+    for prefix, module in (parts | {"agent": objective.agent} if objective.agent else parts).items():
+        saved = parent.part(prefix)
+        fits = {k: v.shape for k, v in saved.items()} == {k: v.shape for k, v in module.state_dict().items()}
+        if fits or module is objective.network.backbone:
+            module.load_state_dict(saved)
+        (loaded if fits else new).append(prefix.removeprefix("network."))
+    log.info("Loaded from %s: %s. New: %s.", config.init, ", ".join(loaded), ", ".join([*new, "classifiers"]))
     return parent.trained_on
 
 
