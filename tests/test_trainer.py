@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 from mid_fast import Trainer, UserError
 from mid_fast import train as command
@@ -231,6 +232,32 @@ def test_adamw_is_torchs():
     torch.testing.assert_close(
         stepper.objective.network.head.projection, twin.network.head.projection, rtol=0, atol=2e-5
     )
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_clipped_step_is_the_unclipped_one_at_that_length(precision, device):
+    def change(clip_grad):
+        plain_sgd = {"lr": 1, "backbone_rate": 1, "momentum": 0, "weight_decay": 0, "warmup_epochs": 0}
+        config = tiny_config(**plain_sgd, clip_grad=clip_grad, precision=precision, kernels="library")
+        stepper = noise_stepper(config, device, 6)
+        parts = stepper.objective.network, stepper.objective.agent
+        before = [parameters_to_vector(part.parameters()).detach() for part in parts]
+        with stepper.prepared():
+            stepper.step(0)
+        return [
+            parameters_to_vector(part.parameters()).detach().cpu() - b.cpu()
+            for part, b in zip(parts, before, strict=True)
+        ]
+
+    (free, agents), (clipped, agents_too), (loose, _) = map(change, (0, 0.5, 1e4))
+    assert free.norm() > 1 and torch.equal(agents, agents_too)
+    torch.testing.assert_close(clipped, free * 0.5 / free.norm(), rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(loose, free, rtol=1e-3, atol=1e-6)
+
+
+def test_the_log_has_each_epochs_last_learning_rate(people, tmp_path):
+    trainer(people, tmp_path, lr=0.01, warmup_epochs=2, milestones=[2], epochs=3).fit()
+    assert [line["lr"] for line in log_of(tmp_path)] == pytest.approx([0.005, 0.01, 0.001])
 
 
 def leave(line):

@@ -47,6 +47,7 @@ def _curves(log: list[dict[str, Any]], extra_losses: Sequence[str], agent: bool)
 
     curves = [
         ("Network losses", "Each epoch's means.", of("identity_loss", "triplet_loss", *extra_losses)),
+        ("Learning rate", "The head's, at each epoch's last step.", of("lr")),
         ("Validation mAP (%)", "On the people who were held out of training.", of("validation_mAP")),
     ]
     if agent and log:

@@ -22,6 +22,7 @@ def departures(config: Config) -> list[str]:
         "the actor is held or anchored": agent and (config.hold_actor or config.actor_anchor > 0),
         "there is colour or erasing augmentation": any(augmented),
         "the optimiser is AdamW": config.optimiser == "adamw",
+        "the gradient is clipped": config.clip_grad > 0,
         "the schedule is a cosine": config.schedule == "cosine",
         "the weights are averaged": config.average > 0,
         f"the ResNet is cut to blocks {list(config.blocks or ())}": config.blocks and not config.timm_name,

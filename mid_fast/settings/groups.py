@@ -202,6 +202,8 @@ class OptimiserSettings:
     """SGD's Nesterov momentum, or AdamW's β1."""
     weight_decay: float = setting(5e-4, at_least(0))
     """Applied to the whole network but the bases."""
+    clip_grad: float = setting(0.0, at_least(0))
+    """Gradient clipping: the largest L2 norm of the network's whole gradient; 0 is off."""
     warmup_epochs: float = setting(10.0, at_least(0))
     """Length of the linear warm-up."""
     schedule: Literal["step", "cosine"] = "step"

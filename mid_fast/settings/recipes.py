@@ -20,7 +20,16 @@ _RECIPES = Path(str(files("mid_fast.configs")))
 _OVERRIDES = _RECIPES / "overrides"
 _SETTINGS = {field.name for field in fields(Config)}
 # A stored config.yaml may lack these, whose defaults are what it ran with.
-_ADDED_SINCE_RELEASE = {"optimiser", "extra_losses", "descriptor", "holdout", "blend", "least_images", "agent_pooling"}
+_ADDED_SINCE_RELEASE = {
+    "optimiser",
+    "extra_losses",
+    "descriptor",
+    "holdout",
+    "blend",
+    "least_images",
+    "agent_pooling",
+    "clip_grad",
+}
 
 
 def recipe_names() -> list[str]:

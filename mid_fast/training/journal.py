@@ -14,6 +14,7 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.scoring.results import SCORE_NAMES, Metrics
 from mid_fast.settings.departures import departures
 from mid_fast.training.objective import READINGS
+from mid_fast.training.optimisers import rate_factor
 from mid_fast.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _SECONDS_TO_FIRST_LINE = 10
 
 _LOGGED = {
     *("epoch", "steps", "step", "train_seconds", "images_per_second", "peak_gib", "validation_mAP", "loss", "ratios"),
+    "lr",
     *READINGS,
 }
 
@@ -97,8 +99,10 @@ class Journal:
         means = self._stepper.by_name(self._stepper.totals / steps)
         loss, speed, ratios = means["loss"], steps * self._images / seconds, means.pop("ratios")
         scalars = {"train_seconds": seconds, "images_per_second": speed, **means}
+        scalars["lr"] = self._config.lr * rate_factor(self._config, epoch * steps - 1, steps)
         scalars["peak_gib"] = self._peak_gib = self._peak_memory_gib()
-        text = f"epoch {epoch}/{epochs}: loss {loss:.3f}, {speed:.0f} images/s, {scalars['peak_gib']:.1f} GiB at most"
+        text = f"epoch {epoch}/{epochs}: loss {loss:.3f}, lr {scalars['lr']:.3g}, {speed:.0f} images/s"
+        text += f", {scalars['peak_gib']:.1f} GiB at most"
         text += "".join(f", {name} {means[name]:.3g}" for name in self._stepper.extra_losses.names)
         if validation_map is not None:
             scalars["validation_mAP"] = validation_map

@@ -91,6 +91,9 @@ class Optimisers:
             gradient = self._objective.agent.actor.unit.affine.grad
             assert gradient is not None
             self._actor_rate.copy_(gradient.any() * self.config.actor_lr)
+        if self.config.clip_grad:
+            self.scaler.unscale_(self._optimisers[0])
+            torch.nn.utils.clip_grad_norm_(self._objective.network.parameters(), self.config.clip_grad)
         for optimiser in self._optimisers:
             self.scaler.step(optimiser)
         self.scaler.update()
