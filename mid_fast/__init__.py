@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mid_fast.gallery.gallery import Gallery
     from mid_fast.model.decomposition import decompose, use_modality
     from mid_fast.model.layers import MACDConv2d
+    from mid_fast.reporting.figures.comparison import plot_cmc
     from mid_fast.runtime.errors import UserError
     from mid_fast.serving.encoder import Encoder
     from mid_fast.training.extra_losses import Batch
@@ -27,6 +28,7 @@ __all__ = [
     "decompose",
     "metrics",
     "ops",
+    "plot_cmc",
     "score",
     "use_modality",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "Trainer": "mid_fast.training.trainer",
     "UserError": "mid_fast.runtime.errors",
     "decompose": "mid_fast.model.decomposition",
+    "plot_cmc": "mid_fast.reporting.figures.comparison",
     "score": "mid_fast.experiments.own_model",
     "use_modality": "mid_fast.model.decomposition",
 }

@@ -15,6 +15,18 @@ COLUMNS = {
 }
 
 
+def setting_title(name: str) -> str:
+    """A setting's key in words: `community/all/single` is "All search, single-shot (community draw)"."""
+    match name.split("/"):
+        case ["community" | "official" as draw, mode, shots]:
+            return f"{mode.capitalize()} search, {shots}-shot ({draw} draw)"
+        case ["validation", direction]:
+            return f"{setting_title(direction)} (validation)"
+        case [direction, note]:
+            return f"{setting_title(direction)} ({note})"
+    return name.replace("_", " ").capitalize()
+
+
 def conditions(metrics: Metrics) -> str:
     """The words that must go with any of these scores."""
     switch = {True: "on", False: "off", None: "unknown"}

@@ -119,12 +119,23 @@ def _files(folder: Path) -> list[Path]:
     return [folder / f"{kind.name}.{form}" for kind in KINDS for form in _METADATA]
 
 
+def may_replace(path: Path) -> bool:
+    """Whether nothing is there, or an earlier figure."""
+    return not path.exists() or (path.is_file() and SHEET_MAKER.encode() in path.read_bytes())
+
+
+def save(figure: Figure, path: Path, private: bool = False) -> None:
+    """For print, as PDF or PNG."""
+    with replacing(path, private) as scratch:
+        scratch.write_bytes(rendered(figure, path.suffix[1:].lower(), _PRINT_DPI))
+
+
 def check_folder(folder: Path) -> None:
     """Figures may replace earlier figures, and nothing else."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--figures: {folder} is not a folder")
     for path in _files(folder):
-        if path.exists() and not (path.is_file() and SHEET_MAKER.encode() in path.read_bytes()):
+        if not may_replace(path):
             raise UserError(f"--figures: {path} exists and is not one of mid_fast's figures; choose another folder")
 
 
@@ -139,8 +150,7 @@ def write_figures(folder: Path, subject: Subject) -> None:
                 continue
             for form in _METADATA:
                 written.append(folder / f"{kind.name}.{form}")
-                with replacing(written[-1], private=kind.shows_people) as scratch:
-                    scratch.write_bytes(rendered(figure, form, _PRINT_DPI))
+                save(figure, written[-1], kind.shows_people)
     for path in set(_files(folder)) - set(written):
         path.unlink(missing_ok=True)
     log.info("%s has, as PDF and PNG: %s.", folder, ", ".join(dict.fromkeys(path.stem for path in written)))

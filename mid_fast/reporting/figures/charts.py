@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from cycler import cycler
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,7 +12,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from mid_fast.reporting.figures.subject import BLUE, COLUMN_WIDTH, GREEN, ORANGE, PURPLE, RED, SKY, Subject, evenly
+from mid_fast.reporting.table import setting_title
 from mid_fast.runtime.errors import needs
+from mid_fast.scoring.results import Result
 from mid_fast.settings.modality import MODALITIES
 
 _MARKERS = "os^Dv<>"
@@ -28,26 +31,39 @@ def _chart(across: str, up: str, height: float = 2.5) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def curves(across: str, up: str, lines: Mapping[str, Points], legend: Any = "best") -> Figure:
+def curves(across: str, up: str, lines: Mapping[str, Points]) -> Figure:
     """A line for each name, over whole numbers."""
     figure, axes = _chart(across, up)
-    axes.set_prop_cycle(color=[BLUE, ORANGE, GREEN, RED, PURPLE, SKY, "black"], marker=list(_MARKERS))
+    _draw_lines(axes, lines, "best")
+    return figure
+
+
+def _draw_lines(axes: Axes, lines: Mapping[str, Points], legend: Any) -> None:
+    colours = cycler(color=[BLUE, ORANGE, GREEN, RED, PURPLE, SKY, "black"], marker=list(_MARKERS))
+    axes.set_prop_cycle(cycler(linestyle=["-", "--", ":"]) * colours)
     for label, points in lines.items():
         axes.plot(*zip(*points, strict=True), markersize=2.5 * (len(points) <= 30), linewidth=1, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(alpha=0.25)
     axes.legend(axes.lines, list(lines), loc=legend, ncols=1 + len(lines) // 7)  # named, or _mine would be left out
-    return figure
+
+
+def draw_cmc(axes: Axes, results: Mapping[str, Sequence[Result]]) -> None:
+    """A curve for each name: the mean of its results."""
+    means = {name: np.mean([result["cmc"] for result in each], 0).tolist() for name, each in results.items()}
+    lines = {
+        f"{name} (mAP {np.mean([result['mAP'] for result in results[name]]):.1f})": list(enumerate(curve, 1))
+        for name, curve in means.items()
+    }
+    _draw_lines(axes, lines, "lower right" if min(curve[4] for curve in means.values()) > 45 else "best")
+    axes.set(xlabel="rank", ylabel="matching rate (%)", ylim=(0, 102), xticks=[1, 5, 10, 15, 20])
 
 
 def cmc(subject: Subject) -> Figure:
     """Each setting's matching rate against the rank."""
     assert subject.scored
-    results = subject.scored.metrics["results"]
-    lines = {f"{name} (mAP {result['mAP']:.1f})": list(enumerate(result["cmc"], 1)) for name, result in results.items()}
-    high = min(result["rank5"] for result in results.values()) > 45
-    figure = curves("rank", "matching rate (%)", lines, "lower right" if high else "best")
-    figure.axes[0].set(ylim=(0, 102), xticks=[1, 5, 10, 15, 20])
+    figure, axes = _chart("", "")
+    draw_cmc(axes, {setting_title(name): [result] for name, result in subject.scored.metrics["results"].items()})
     return figure
 
 
@@ -61,7 +77,7 @@ def histograms(subject: Subject) -> Figure:
     cosines, same = subject.features[queries] @ subject.features[gallery].T, ids[queries, None] == ids[gallery]
     kept, edges = setting.kept(ids, queries, gallery), np.histogram_bin_edges(cosines.astype(float), 50)
 
-    figure, axes = _chart(f"cosine ({setting.name})", "density")
+    figure, axes = _chart(f"cosine: {setting_title(setting.name)}", "density")
     for label, pairs, colour in ("different people", ~same, ORANGE), ("same person", same, BLUE):
         if len(values := cosines[pairs & kept]):
             density = np.histogram(values, edges, density=True)[0]
