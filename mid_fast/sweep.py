@@ -1,59 +1,66 @@
-"""Run a table of the paper, RegDB's trials or several seeds, and print the mean and spread of the scores."""
+"""Run a table of the paper or your own, over seeds and GPUs, and give each score's mean and standard deviation."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from jsonargparse import ArgumentParser
 
 from mid_fast.data.layouts import detect_layout
-from mid_fast.experiments.jobs import Job, data_stamp, run_jobs, summarise
-from mid_fast.experiments.tables import RECIPE_AS_GIVEN, TABLES
+from mid_fast.experiments.jobs import Job, data_stamp, run_jobs
+from mid_fast.experiments.rows import read_rows
+from mid_fast.experiments.tables import RECIPE_AS_GIVEN, TABLES, Row
 from mid_fast.runtime import cli
 from mid_fast.runtime.errors import UserError
-from mid_fast.runtime.files import write_json
-from mid_fast.scoring.results import Metrics
 from mid_fast.settings import recipes
-from mid_fast.settings.config import SYNTHETIC
+from mid_fast.settings.config import SYNTHETIC, Config
 from mid_fast.training import resolving
+
+log = logging.getLogger("mid_fast")
 
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="python -m mid_fast.sweep", description=__doc__)
     add = parser.add_argument
     add("--out", metavar="DIR", required=True, help="Holds the runs. Give it again to skip the finished ones.")
-    add("--table", type=int, choices=list(TABLES), help="A table of the paper; without it, the recipe as given.")
+    add("--table", type=int, choices=list(TABLES), help="A table of the paper. With no table, the recipe as given.")
+    add("--rows", metavar="FILE.yaml", help="Your own table: a name and its settings for each row.")
     add("--seeds", type=int, nargs="+", metavar="N", help="Each row runs once for each.")
     add("--trials", type=int, nargs="+", metavar="N", help="RegDB's trials; the default is all ten.")
     add("--gpus", type=str, nargs="+", metavar="ID", help="One run at a time goes to each.")
-    add("--config", action="append", metavar="NAME|FILE", help="As for training; applied to every row.")
+    add("--config", action="append", metavar="NAME|FILE", help="As for training. Several are merged, for every row.")
     return recipes.add_settings(parser)
 
 
-def _text(summary: list[dict[str, Any]]) -> str:
-    from tabulate import tabulate
+def _rows(flags: dict[str, Any]) -> list[Row]:
+    if flags["table"] and flags["rows"]:
+        raise UserError("give --table or --rows, not both")
+    if flags["rows"]:
+        return read_rows(Path(flags["rows"]).expanduser())
+    if flags["table"]:
+        return TABLES[flags["table"]]
+    configs, built_in = flags["config"] or [], recipes.recipe_names() + recipes.override_names()
+    if sum(name not in built_in for name in configs) < 2:
+        return [RECIPE_AS_GIVEN]
+    log.warning("%s are merged into one row. To compare them, give each a row in --rows FILE.", " and ".join(configs))
+    return [RECIPE_AS_GIVEN._replace(label=" + ".join(Path(name).stem for name in configs))]
 
-    from mid_fast.reporting.table import conditions
 
-    def spread(value: dict[str, Any]) -> str:
-        return f"{value['mean']:.2f}" + ("" if value["std"] is None else f" ± {value['std']:.2f}")
-
-    rows = [
-        {name: entry[name] for name in ("row", "setting", "runs")}
-        | {name: spread(entry[name]) for name in ("rank1", "mAP", "mINP")}
-        | {f"paper {name}": f"{value:.2f}" for name, value in (entry["paper"] or {}).items()}
-        for entry in summary
-    ]
-    table = tabulate(rows, "keys", disable_numparse=True)
-    return f"Scores in percent; {conditions(cast('Metrics', summary[0]))}.\n{table}"
+def _config(row: Row, configs: list[str], flags: dict[str, Any]) -> Config:
+    try:
+        return resolving.resolve([*configs, row.recipe] if row.recipe else configs, flags | row.changes()).config
+    except UserError as error:
+        raise UserError(f"row {row.label!r}: {error}") from None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command."""
     flags = _parser().parse_args(argv, defaults=False).as_dict()
-    own = {name: flags.pop(name, None) for name in ("out", "table", "seeds", "trials", "gpus", "config")}
+    own = {name: flags.pop(name, None) for name in ("out", "table", "rows", "seeds", "trials", "gpus", "config")}
     out, configs = Path(own["out"]).expanduser(), own["config"] or []
+    rows = _rows(own)
     common = resolving.resolve(configs, flags)[1]
     layout = "demo" if common.data == SYNTHETIC else detect_layout(Path(str(common.data))).recipe
     if own["trials"] and layout != "regdb":
@@ -65,17 +72,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         Job(
             row,
             out / row.name / (f"trial_{trial}-seed_{seed}" if layout == "regdb" else f"seed_{seed}"),
-            resolving.resolve(configs, flags | row.changes() | {"trial": trial, "seed": seed})[1],
+            _config(row, configs, flags | {"trial": trial, "seed": seed}),
             stamps[trial],
         )
-        for row in TABLES.get(own["table"], [RECIPE_AS_GIVEN])
+        for row in rows
         for trial in dict.fromkeys(trials)
         for seed in dict.fromkeys(own["seeds"] or [common.seed])
     ]
     run_jobs(jobs, [gpu for given in own["gpus"] or [] for gpu in given.split(",")])
-    summary = summarise(jobs, layout)
-    write_json(out / (f"table_{own['table']}.json" if own["table"] else "summary.json"), summary)
-    print(_text(summary))
+
+    from mid_fast.experiments.summary import write_summary
+
+    print(write_summary(jobs, layout, out / (f"table_{own['table']}" if own["table"] else "summary")))
 
 
 if __name__ == "__main__":

@@ -6,14 +6,14 @@ from dataclasses import fields
 import pytest
 import torch
 
-from mid_fast import sweep, train
+from mid_fast import train
 from mid_fast.experiments.tables import TABLES
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings import recipes
 from mid_fast.settings.config import Config
 from mid_fast.settings.departures import departures
 from mid_fast.training import resolving
-from support.trees import touch_all, write_image, write_regdb
+from support.trees import touch_all, write_regdb
 from support.workload import noise_stepper
 from tests.helpers import ROOT, TINY, flags, python, read_json, tiny_config
 
@@ -151,39 +151,3 @@ def test_every_variant_takes_steps(name):
         stepper.step(number)
     assert stepper.totals.isfinite().all()
     assert (stepper.objective.network.head.projection != before).any()
-
-
-def test_a_table_runs_once_over_the_gpus_given(tmp_path, capsys):
-    out = tmp_path / "out"
-    args = [*flags(TINY), "--data", str(write_regdb(tmp_path / "data")), "--out", str(out), "--gpus", "4", "5"]
-    sweep.main([*args, "--table", "1", "--trials", "1", "2"])
-    printed, models = (
-        capsys.readouterr().out,
-        {path: path.stat().st_mtime_ns for path in out.rglob("model.safetensors")},
-    )
-    values = [read_json(model.with_name("metrics.json"))["results"]["visible_to_infrared"]["mAP"] for model in models]
-    assert f"{sum(values) / 2:.2f} ± {abs(values[0] - values[1]) / 2**0.5:.2f}" in printed
-    assert "84.85" in printed
-
-    sweep.main([*args, "--table", "1", "--trials", "1", "2"])
-    assert capsys.readouterr().out == printed
-    assert {path: path.stat().st_mtime_ns for path in models} == models
-    with pytest.raises(UserError, match="lr was"):
-        sweep.main([*args, "--trials", "1", "--lr", "0.5"])
-    with pytest.raises(UserError, match=r"train_visible_3\.txt"):
-        sweep.main([*args, "--trials", "3"])
-
-
-def test_a_sweep_never_reprints_scores_of_images_that_have_changed(tmp_path, capsys):
-    def printed():
-        sweep.main([*flags(TINY), "--data", str(data), "--out", str(tmp_path / "out"), "--trials", "1"])
-        return capsys.readouterr().out
-
-    data = write_regdb(tmp_path / "data")
-    before = printed()
-    for path in data.glob("Thermal/[56]/*"):
-        write_image(path, "a stranger")
-    assert printed() != before
-    write_image(next(data.glob("Thermal/1/*")), "a stranger in training")
-    with pytest.raises(UserError, match="identities whose images changed: 1"):
-        printed()

@@ -49,8 +49,8 @@ def read_table(file: Path, required: Sequence[str], synonyms: Mapping[str, str])
     raise UserError(f"{file} needs a header with the columns {', '.join(required)}; it lacks {some(fewest_missing)}")
 
 
-def write_table(file: Path, rows: Iterable[Sequence[object]], delimiter: str = ",") -> None:
-    """Text stays text in a spreadsheet, which the byte-order mark tells that it is UTF-8. The file is private."""
+def write_table(file: Path, rows: Iterable[Sequence[object]], delimiter: str = ",", private: bool = True) -> None:
+    """Text stays text in a spreadsheet, which the byte-order mark tells that it is UTF-8."""
     writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n")
     writer.writerows([f"'{cell}" if _FORMULA.match(cell) else cell for cell in map(str, row)] for row in rows)
-    write_text(file, "\ufeff" + text.getvalue(), private=True)
+    write_text(file, "\ufeff" + text.getvalue(), private)

@@ -1,16 +1,13 @@
 """Runs trainings side by side, one to a GPU, and gathers their scores."""
 
-import json
 import logging
 import os
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mid_fast.data.layouts import open_dataset
 from mid_fast.experiments.tables import Row
@@ -110,24 +107,3 @@ def run_jobs(jobs: list[Job], gpus: list[str]) -> None:
             process.wait()
     if failures:
         raise UserError(f"{len(failures)} of the runs gave no scores:{''.join(failures)}")
-
-
-def summarise(jobs: list[Job], layout: str) -> list[dict[str, Any]]:
-    """For each row and setting, the mean and the sample standard deviation over its runs."""
-    runs = defaultdict(list)
-    for job in jobs:
-        metrics = json.loads(read_text(job.folder / METRICS_FILE))
-        for setting in metrics["results"]:
-            runs[job.row.label, setting].append((job.row, metrics))
-    summary = []
-    for (label, setting), members in runs.items():
-        row, first = members[0]
-        entry = {"row": label, "setting": setting, "runs": len(members)} | {
-            k: first[k] for k in ("epoch", "flip", "rerank")
-        }
-        for name in "rank1", "mAP", "mINP":
-            values = [metrics["results"][setting][name] for _, metrics in members]
-            entry[name] = {"mean": fmean(values), "std": stdev(values) if len(values) > 1 else None}
-        paper = (row.paper or {}).get(layout, {}).get(setting)
-        summary.append(entry | {"paper": paper and dict(zip(("rank1", "mAP"), paper, strict=True))})
-    return summary

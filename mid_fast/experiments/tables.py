@@ -15,6 +15,7 @@ class Row(NamedTuple):
     overrides: tuple[str, ...] = ()
     settings: dict[str, Any] | None = None
     paper: Figures | None = None
+    recipe: str | None = None  # in place of the sweep's
 
     def changes(self) -> dict[str, Any]:
         """These outrank the user's settings, which would otherwise make two rows the same."""

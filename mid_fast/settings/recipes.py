@@ -73,9 +73,9 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split("Source:")[0].split())
 
 
-def recipe_and_overrides(configs: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+def recipe_and_overrides(configs: Sequence[str], beside: Path = Path()) -> tuple[str | None, dict[str, Any]]:
     """The name of the last whole recipe among `configs` and their bases, and what all the others set."""
-    layers = [layer for name in configs for layer in _layers(name, Path(), ())]
+    layers = [layer for name in configs for layer in _layers(name, beside, ())]
     whole = [path.stem for path, _ in layers if path.parent == _RECIPES]
     return whole[-1] if whole else None, _merged([layer for layer in layers if layer[0].parent != _RECIPES])
 
@@ -122,18 +122,29 @@ def _layers(name: str, beside: Path, chain: tuple[Path, ...]) -> list[tuple[Path
 
 
 def _file(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    return parse_settings(read_text(path), str(path))
+
+
+def yaml_entries(text: str, source: str, form: str) -> dict[str, yaml.Node]:
+    """A YAML mapping whose keys stay text as written. For messages, `source` names it and `form` shows a line."""
+    try:
+        node = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{source}: {_one_line(error)}") from None
+    if not isinstance(node, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+        raise UserError(f"{source} must hold lines of `{form}`")
+    names = [key.value for key, _ in node.value]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"{source} sets {twice[0]} twice")
+    return {key.value: value for key, value in node.value}
+
+
+def parse_settings(text: str, source: str) -> dict[str, Any]:
+    """The settings in that YAML, and its `base` if it has one."""
+    yaml_entries(text, source, "setting: value")
     parser = add_settings(ArgumentParser(exit_on_error=False))
     parser.add_argument("--base", type=str | list[str])
     try:
-        node = yaml.compose(text, yaml.SafeLoader)
-        if not isinstance(node, yaml.MappingNode):
-            raise UserError(f"{path} must hold lines of `setting: value`")
-        names = [key.value for key, _ in node.value]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise UserError(f"{path} sets {twice[0]} twice")
         return parser.parse_string(text, defaults=False).as_dict()
-    except UserError:
-        raise
     except (ArgumentError, yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{path}: {_one_line(error)}") from None
+        raise UserError(f"{source}: {_one_line(error)}") from None

@@ -77,7 +77,8 @@ def initialise(objective: Objective) -> list[Record]:
     for name in (name for name in NETWORK_SETTINGS if name not in _FREE_OF_PARENT):
         if (theirs := getattr(parent.config, name)) != getattr(config, name):
             raise UserError(f"init: {config.init} has {name} {theirs}, so this run cannot have {getattr(config, name)}")
-    loaded, new = [], []
+    loaded: list[str] = []
+    new: list[str] = []
     parts = {"network.backbone": objective.network.backbone, "network.head": objective.network.head}
     for prefix, module in (parts | {"agent": objective.agent} if objective.agent else parts).items():
         saved = parent.part(prefix)
