@@ -2,7 +2,8 @@
 
     python -m benchmarks.accuracy --data ROOT [ROOT ...] [--recipes frozen small_plus "small_plus --mixup none"]
 
-A time is that of the whole `train` command in a new process, with no image cache. Scores are from infrared to visible.
+A recipe may also be a script that takes --data, --seed and --out and writes metrics.json, as those in examples/ do.
+A time is that of the whole command in a new process, with no image cache. Scores are from infrared to visible.
 """
 
 import argparse
@@ -26,7 +27,9 @@ HEADERS = "set", "method", "rank-1", "mAP", "true matches kept at 10% false alar
 
 def trained(root, recipe, seed, out):
     """The run's scores, and its time."""
-    command = sys.executable, "-m", "mid_fast.train", "--config", *shlex.split(recipe), "--data", root
+    words = shlex.split(recipe)
+    program = words if words[0].endswith(".py") else ["-m", "mid_fast.train", "--config", *words]
+    command = sys.executable, *program, "--data", root
     with tempfile.TemporaryDirectory() as cache:
         start, environment = time.perf_counter(), os.environ | {"MID_FAST_CACHE": cache}
         done = subprocess.run([*command, "--seed", str(seed), "--out", out], env=environment, capture_output=True)
