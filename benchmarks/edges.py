@@ -13,9 +13,9 @@ import cv2
 import numpy as np
 import torch
 
+from mid_fast.evaluation.evaluator import EvaluationSet, score_features
+from mid_fast.evaluation.protocols import protocol_for
 from mid_fast.reporting.table import score_table
-from mid_fast.scoring.protocols import protocol_for
-from mid_fast.serving.evaluation import EvaluationSet, score_features
 
 SIZE, DIRECTIONS, CPU = (128, 64), 9, torch.device("cpu")
 CELL, BLURS, SPREADS, POWERS = 8, (0.5, 1.0), (3.0, 4.0), (0.5, 1.0)  # all but the last in pixels

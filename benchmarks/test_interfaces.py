@@ -162,7 +162,7 @@ def test_using_the_model(site, note):
         "evaluate the export": ("evaluate", "--model", site.folder / "onnx", "--data", site.data),
     }
     # An untrained model's mAP is noise, so the limit on its loss is lifted.
-    int8 = "from mid_fast.serving import quantisation; quantisation.MOST_MAP_LOST = 100\n"
+    int8 = "from mid_fast.evaluation import int8; int8.MOST_MAP_LOST = 100\n"
     int8 += "from mid_fast import export; export.main()"
     with timing_table(site.title, note) as row:
         for name, (module, *args) in commands.items():

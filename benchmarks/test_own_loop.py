@@ -11,8 +11,8 @@ from PIL import Image
 from tabulate import tabulate
 
 import mid_fast
+from mid_fast.inference.encoder import batch_size
 from mid_fast.runtime import hardware
-from mid_fast.serving.encoder import batch_size
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 from support.trees import write_folders, write_sysu
 

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 from mid_fast import Encoder
 from mid_fast.data.layouts import open_dataset
 from mid_fast.data.synthetic import write_figures
+from mid_fast.evaluation.protocols import protocol_for
+from mid_fast.evaluation.rerank import reranked_scores
+from mid_fast.evaluation.scores import score
 from mid_fast.model.network import Network
-from mid_fast.scoring.protocols import protocol_for
-from mid_fast.scoring.rerank import reranked_scores
-from mid_fast.scoring.scores import score
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 from support.dense_rerank import dense_distances

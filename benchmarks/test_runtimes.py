@@ -14,7 +14,7 @@ import torch
 from tabulate import tabulate
 
 from mid_fast import Encoder
-from mid_fast.serving import onnx_export, quantisation
+from mid_fast.inference import onnx_export, quantisation
 from mid_fast.settings.config import Config
 from support.workload import untrained_model
 

@@ -15,9 +15,9 @@ from tabulate import tabulate
 
 from mid_fast import Encoder, adapt
 from mid_fast.data.layouts import open_dataset
+from mid_fast.evaluation.calibration import TooLittleData, calibrate, pair_name, threshold
+from mid_fast.evaluation.evaluator import EvaluationSet, evaluate
 from mid_fast.model.saved import SavedModel
-from mid_fast.scoring.calibration import TooLittleData, calibrate, pair_name, threshold
-from mid_fast.serving.evaluation import EvaluationSet, evaluate
 
 # The shares of the people that calibrate and that fill the gallery, and whether each is one entry, as a track is.
 CASES = (1 / 2, 1 / 4, False), (1 / 2, 1 / 2, False), (2 / 5, 3 / 5, False), (1 / 2, 1 / 2, True)

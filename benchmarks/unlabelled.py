@@ -20,8 +20,8 @@ from benchmarks.accuracy import DIRECTION, summary
 from benchmarks.thresholds import outcomes
 from mid_fast import Encoder, Trainer
 from mid_fast.data.layouts import open_dataset
-from mid_fast.scoring.calibration import calibration_rows
-from mid_fast.serving.evaluation import EvaluationSet, evaluate
+from mid_fast.evaluation.calibration import calibration_rows
+from mid_fast.evaluation.evaluator import EvaluationSet, evaluate
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.checkpoint import load_checkpoint
 from mid_fast.training.guessing import tracks_of

@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from mid_fast.data.batches import Batches, ImageBatch
     from mid_fast.experiments.own_model import score
     from mid_fast.gallery.gallery import Gallery
+    from mid_fast.inference.encoder import Encoder
     from mid_fast.model.decomposition import decompose, use_modality
     from mid_fast.model.layers import MACDConv2d
     from mid_fast.reporting.figures.comparison import plot_cmc
     from mid_fast.runtime.errors import UserError
-    from mid_fast.serving.encoder import Encoder
     from mid_fast.training.extra_losses import Batch
     from mid_fast.training.trainer import Trainer
 
@@ -37,7 +37,7 @@ _MODULES = ("metrics", "ops")
 _HOMES = {
     "Batch": "mid_fast.training.extra_losses",
     "Batches": "mid_fast.data.batches",
-    "Encoder": "mid_fast.serving.encoder",
+    "Encoder": "mid_fast.inference.encoder",
     "Gallery": "mid_fast.gallery.gallery",
     "ImageBatch": "mid_fast.data.batches",
     "MACDConv2d": "mid_fast.model.layers",

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mid_fast.runtime import cli
@@ -34,16 +35,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     with claim(args.out, resume=False):
+        from mid_fast.evaluation.evaluator import calibrate_on_crops
         from mid_fast.gallery.site_crops import site_crops
+        from mid_fast.inference.adaptation import MOST_IMAGES, adapted, sample_crops
+        from mid_fast.inference.encoder import Encoder
         from mid_fast.model.saved import SavedModel
         from mid_fast.runtime import hardware
-        from mid_fast.serving.adaptation import MOST_IMAGES, adapted
 
         hardware.keep_freed_memory()
         stated = None if args.modality == "auto" else args.modality
         model = SavedModel.load(args.model)
-        crops = site_crops(args.images, stated, model.size, MOST_IMAGES)
-        adapted(model, crops, hardware.pick_device(args.device)).save(args.out)
+        crops = sample_crops(site_crops(args.images, stated, model.size, MOST_IMAGES))
+        model = adapted(model, crops, hardware.pick_device(args.device))
+        replace(model, calibration=calibrate_on_crops(Encoder(model, args.device), crops)).save(args.out)
     print(f"The model is in {args.out}. Its embeddings differ, so build new indexes with it.")
 
 

@@ -12,8 +12,8 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import file_stamp
 
 if TYPE_CHECKING:
+    from mid_fast.evaluation.evaluator import EvaluationSet, Scored
     from mid_fast.model.saved import SavedModel
-    from mid_fast.serving.evaluation import EvaluationSet, Scored
 
 _PICTURE_SIZE = 256, 128  # in figures, where there is no model to give one
 
@@ -65,12 +65,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command."""
     args = _arguments(argv)
 
+    from mid_fast.evaluation.evaluator import EvaluationSet, evaluate, score_features
+    from mid_fast.evaluation.feature_files import load_features, save_features
+    from mid_fast.inference.encoder import Encoder
     from mid_fast.model.saved import SavedModel
     from mid_fast.reporting.table import score_table
     from mid_fast.runtime import hardware, processes
-    from mid_fast.scoring.features import load_features, save_features
-    from mid_fast.serving.encoder import Encoder
-    from mid_fast.serving.evaluation import EvaluationSet, evaluate, score_features
 
     if args.figures:
         from mid_fast.reporting.figures.catalogue import check_folder  # imports matplotlib

@@ -26,20 +26,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command."""
     args = _arguments(argv)
 
+    from mid_fast.evaluation import int8
+    from mid_fast.evaluation.evaluator import EvaluationSet, evaluate
+    from mid_fast.inference import onnx_export
+    from mid_fast.inference.encoder import Encoder
     from mid_fast.model.saved import SavedModel
-    from mid_fast.serving import onnx_export, quantisation
-    from mid_fast.serving.encoder import Encoder
-    from mid_fast.serving.evaluation import EvaluationSet, evaluate
 
     model = SavedModel.load(args.model)
     onnx_export.check_folder(args.out)
     if args.int8:  # first, so that a bad dataset is refused before the slow tracing
         held_out = EvaluationSet.open(args.data, trained_trial=model.trial)
-        pixels, before = quantisation.training_pixels(held_out, model.size), evaluate(held_out, Encoder(model))
+        pixels, before = int8.training_pixels(held_out, model.size), evaluate(held_out, Encoder(model))
     models, export, cosine = onnx_export.in_float32(model)
     findings = [f"Their lowest cosine to the encoder is {cosine:.6f}."]
     if args.int8:
-        models, export, after, cosine = quantisation.quantised(models, export, pixels, held_out, before)
+        models, export, after, cosine = int8.quantised(models, export, pixels, held_out, before)
         findings = [f"Their mean cosine to the encoder is {cosine:.4f}."]
         for setting, result in before.metrics["results"].items():
             findings.append(

@@ -65,8 +65,8 @@ def _add(args: Namespace) -> tuple[int, int]:
     from mid_fast.data.tracks import Boxes
     from mid_fast.gallery.gallery import Adding, Gallery
     from mid_fast.gallery.scanning import Labels
+    from mid_fast.inference.encoder import Encoder
     from mid_fast.runtime import hardware
-    from mid_fast.serving.encoder import Encoder
 
     hardware.keep_freed_memory()
     labels = Labels.checked(args.modality, args.camera, args.start)

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from mid_fast.evaluation.protocols import sysu_rooms
+from mid_fast.evaluation.scores import means_over_queries
 from mid_fast.ops import rank_metrics
 from mid_fast.ops.common import Array, as_tensor
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring.protocols import sysu_rooms
-from mid_fast.scoring.scores import means_over_queries
 
 __all__ = ["Scores", "eval_llcm", "eval_regdb", "eval_sysu"]
 

@@ -15,7 +15,7 @@ from mid_fast.settings.modality import MODALITIES
 
 if TYPE_CHECKING:
     from mid_fast.gallery.gallery import Gallery
-    from mid_fast.serving.encoder import Encoder
+    from mid_fast.inference.encoder import Encoder
 
 log = logging.getLogger("mid_fast")
 
@@ -73,9 +73,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from mid_fast.gallery.filters import Filter
     from mid_fast.gallery.gallery import Search
+    from mid_fast.inference.encoder import Encoder
     from mid_fast.reporting import answers, sheet
     from mid_fast.runtime import hardware
-    from mid_fast.serving.encoder import Encoder
 
     where = Filter.checked(args.camera or None, args.after, args.before)
     for path in args.sheet:

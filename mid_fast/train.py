@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from jsonargparse import ArgumentParser
 
+from mid_fast.evaluation.results import Metrics
 from mid_fast.runtime import cli
-from mid_fast.scoring.results import Metrics
 from mid_fast.settings import recipes
 from mid_fast.training.trainer import Trainer
 

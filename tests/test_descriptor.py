@@ -15,12 +15,12 @@ from mid_fast.data.layouts import Sample, open_dataset
 from mid_fast.data.polarity import inversion_chance
 from mid_fast.data.splits import held_out_identities
 from mid_fast.data.store import ImageStore
+from mid_fast.evaluation import int8
+from mid_fast.inference.parts import pooled_parts
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.descriptor import Edges
 from mid_fast.model.network import normalised_images
 from mid_fast.model.saved import SavedModel
-from mid_fast.serving import quantisation
-from mid_fast.serving.parts import pooled_parts
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training import descriptor_choice, fitting_sample
 from mid_fast.training.fitting_sample import FittingSample
@@ -193,10 +193,8 @@ def test_adapting_standardises_the_parts_on_the_sites_crops(fitted, tmp_path):
 def test_it_exports_as_one_network_whose_backbone_alone_is_quantised(fitted, people, tmp_path, monkeypatch):
     onnx, cv2 = pytest.importorskip("onnx"), pytest.importorskip("cv2")
     written = []
-    monkeypatch.setattr(quantisation, "MOST_MAP_LOST", 100)
-    monkeypatch.setattr(
-        quantisation, "quantised", lambda m, *a, f=quantisation.quantised: written.append(m) or f(m, *a)
-    )
+    monkeypatch.setattr(int8, "MOST_MAP_LOST", 100)
+    monkeypatch.setattr(int8, "quantised", lambda m, *a, f=int8.quantised: written.append(m) or f(m, *a))
     export.main([*map(str, ["--model", fitted, "--out", tmp_path, "--int8", "--data", people])])
     files = sorted(people.glob("test/*/infrared/*"))
     full, narrow = (Encoder.load(folder, "cpu").encode(files, "infrared") for folder in (fitted, tmp_path))

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from mid_fast import Encoder, Gallery, UserError, evaluate, export, index, search
+from mid_fast.evaluation import int8
+from mid_fast.inference import onnx_export, quantisation
+from mid_fast.inference.exported import Export
 from mid_fast.model.saved import SavedModel
-from mid_fast.serving import onnx_export, quantisation
-from mid_fast.serving.exported import Export
 from mid_fast.settings.modality import MODALITIES
 from tests.helpers import ROOT, random_pixels, read_json, train
 
@@ -108,8 +109,8 @@ def test_a_folder_that_is_not_one_whole_export_is_refused(exported):
 
 def test_int8_is_calibrated_on_training_images_and_has_its_own_indexes(run, people, tmp_path, monkeypatch, traced_once):
     seen, quantise = [], quantisation.quantised_model
-    monkeypatch.setattr(quantisation, "quantised_model", lambda model, x: seen.append(x) or quantise(model, x))
-    monkeypatch.setattr(quantisation, "MOST_MAP_LOST", 100)  # one query of these twelve is worth several points
+    monkeypatch.setattr(int8, "quantised_model", lambda model, x: seen.append(x) or quantise(model, x))
+    monkeypatch.setattr(int8, "MOST_MAP_LOST", 100)  # one query of these twelve is worth several points
     call(export, "--model", run, "--out", tmp_path / "int8", "--int8", "--data", people)
     narrow, full = Encoder.load(tmp_path / "int8"), Encoder.load(run, "cpu")
     for modality, pixels in zip(MODALITIES, seen, strict=True):
@@ -131,7 +132,7 @@ def test_int8_that_loses_map_is_refused(brightest, where, run, people, tmp_path,
         embed, limit = embedder(self, modality), brightest if self.precision == "int8" else -1
         return lambda pixels: embed(random_pixels(len(pixels)) if int(pixels.max()) <= limit else pixels)
 
-    monkeypatch.setattr(quantisation, "quantised_model", lambda model, pixels: model)
+    monkeypatch.setattr(int8, "quantised_model", lambda model, pixels: model)
     monkeypatch.setattr(Export, "embedder", faulty)
     with pytest.raises(UserError, match=rf"mAP of \w+ falls from [\d.]+ to [\d.]+{where}.* nothing was written"):
         call(export, "--model", run, "--out", tmp_path, "--int8", "--data", people)

@@ -10,9 +10,9 @@ from PIL import Image
 
 from mid_fast import Encoder, UserError, evaluate
 from mid_fast.data.sheets import is_sheet
+from mid_fast.evaluation import evaluator
 from mid_fast.reporting.figures import bases, charts, pictures
 from mid_fast.reporting.figures.subject import Subject
-from mid_fast.serving import evaluation
 from support.trees import write_sysu
 
 EVERY = {"cmc", "histograms", "tsne", "ranking", "activations", "mixup", "bases"}
@@ -48,10 +48,10 @@ def test_each_is_written_twice_and_replaces_only_an_earlier_figure(run, people, 
 @pytest.fixture(scope="module")
 def subject(run, tmp_path_factory):
     """On SYSU-MM01's layout, whose queries from camera 3 ignore camera 2."""
-    held_out = evaluation.EvaluationSet.open(write_sysu(tmp_path_factory.mktemp("sysu")))
+    held_out = evaluator.EvaluationSet.open(write_sysu(tmp_path_factory.mktemp("sysu")))
     encoder = Encoder.load(run, "cpu")
     pixels = held_out.from_files(encoder.size)
-    scored = evaluation.score_encoder(held_out, encoder, pixels)
+    scored = evaluator.score_encoder(held_out, encoder, pixels)
     return Subject(held_out.protocol.samples, pixels, encoder.model, held_out.protocol, scored)
 
 

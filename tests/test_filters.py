@@ -12,8 +12,8 @@ import pytest
 
 from mid_fast import Encoder, Gallery, UserError, index, search
 from mid_fast.data.layouts import Sample
+from mid_fast.evaluation.calibration import calibrate
 from mid_fast.gallery import shards
-from mid_fast.scoring.calibration import calibrate
 from support.trees import write_image
 from support.workload import encoder_of_width
 from tests.footage import box, look, write_footage

@@ -11,8 +11,8 @@ import torch
 from mid_fast import Encoder, Gallery, Trainer, UserError, adapt, search
 from mid_fast.data.layouts import Sample
 from mid_fast.data.manifest import read_manifest
+from mid_fast.evaluation.calibration import calibrate, threshold
 from mid_fast.model.saved import SavedModel
-from mid_fast.scoring.calibration import calibrate, threshold
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training import linking
 from mid_fast.training.linking import Track, link

@@ -44,8 +44,8 @@ ENGINEERS_PAGES = "guide.md", "unlabelled.md", "search.md", "footage.md", "deplo
 # Runs the pages' commands in one process, which saves importing torch for each. The tiny model's mAP is noise.
 SHELL = """
 import runpy, shlex, sys
-from mid_fast.serving import quantisation
-quantisation.MOST_MAP_LOST = 100
+from mid_fast.evaluation import int8
+int8.MOST_MAP_LOST = 100
 for line in sys.stdin:
     python, flag, module, *sys.argv[1:] = shlex.split(line)
     assert (python, flag) == ("python", "-m")

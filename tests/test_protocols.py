@@ -9,11 +9,11 @@ import pytest
 
 from mid_fast import evaluate, metrics
 from mid_fast.data.layouts import open_dataset
+from mid_fast.evaluation import scores as scoring
+from mid_fast.evaluation.feature_files import load_features
+from mid_fast.evaluation.protocols import protocol_for
 from mid_fast.ops import rank_metrics
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring import scores as scoring
-from mid_fast.scoring.features import load_features
-from mid_fast.scoring.protocols import protocol_for
 from support.trees import touch_all, write_llcm, write_regdb, write_sysu, write_text
 from tests.helpers import ROOT, read_json, train
 

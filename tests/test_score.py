@@ -10,9 +10,9 @@ from torch import nn
 
 import mid_fast
 from mid_fast import UserError
+from mid_fast.evaluation.evaluator import EvaluationSet, evaluate, score_features
+from mid_fast.inference.encoder import Encoder
 from mid_fast.model.saved import SavedModel
-from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.evaluation import EvaluationSet, evaluate, score_features
 from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 from support.trees import write_folders, write_llcm, write_regdb, write_sysu
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 from mid_fast import Encoder, search
+from mid_fast.evaluation import rerank
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring import rerank
 from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD
 from support.dense_rerank import dense_distances
 from support.trees import write_image
@@ -67,7 +67,7 @@ def test_a_camera_loop_starts_no_thread_and_prepares_no_weights(run, monkeypatch
     expected = encoder.encode(random_pixels(40), "infrared")[:5]
     encoder = Encoder.load(run, "cpu")
     monkeypatch.setattr("threading.Thread.start", refuse)
-    monkeypatch.setattr("mid_fast.model.backends.folded.FoldedConv.__init__", refuse)
+    monkeypatch.setattr("mid_fast.inference.folded.FoldedConv.__init__", refuse)
     monkeypatch.setattr(torch.ops.mkldnn, "_reorder_convolution_weight", refuse)
     one_by_one = [encoder.encode([crop], "infrared")[0] for crop in random_pixels(40)[:5]]
     np.testing.assert_allclose(one_by_one, expected, atol=1e-6)

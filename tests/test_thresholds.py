@@ -11,10 +11,10 @@ import torch
 from mid_fast import Encoder, Gallery, adapt, evaluate, search
 from mid_fast.data.images import load_many
 from mid_fast.data.layouts import Sample
+from mid_fast.evaluation.calibration import TooLittleData, calibrate
 from mid_fast.gallery.gallery import Query, Search
 from mid_fast.model.saved import SavedModel
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring.calibration import TooLittleData, calibrate
 from mid_fast.settings.modality import MODALITIES
 from support.trees import write_folders
 from tests.helpers import read_json, train
@@ -103,7 +103,7 @@ def test_fine_tuning_prints_the_scores_before_and_after(run, site, tmp_path, cap
 
 
 def test_adapting_standardises_the_sites_features_in_one_modality_alone(run, site, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("mid_fast.serving.adaptation._KEPT", 0)
+    monkeypatch.setattr("mid_fast.inference.adaptation._KEPT", 0)
     folders = sorted(site.glob("test/*/infrared"))
     adapt.main([*map(str, ["--model", run, "--images", *folders, "--modality", "infrared", "--out", tmp_path / "a"])])
     before, after, files = Encoder.load(run), Encoder.load(tmp_path / "a"), sorted(site.glob("test/*/infrared/*"))

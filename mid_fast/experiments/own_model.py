@@ -10,13 +10,13 @@ from mid_fast.data.augmentation import normalisation
 from mid_fast.data.layouts import open_dataset
 from mid_fast.data.splits import split_for_training
 from mid_fast.data.synthetic import dataset_root
+from mid_fast.evaluation.evaluator import EvaluationSet, score_images
+from mid_fast.evaluation.function_encoder import FeatureFunction, FunctionEncoder
+from mid_fast.evaluation.protocols import protocol_for
+from mid_fast.evaluation.results import Metrics
+from mid_fast.inference import encoder
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.hardware import pick_device
-from mid_fast.scoring.protocols import protocol_for
-from mid_fast.scoring.results import Metrics
-from mid_fast.serving import encoder
-from mid_fast.serving.evaluation import EvaluationSet, score_images
-from mid_fast.serving.function_encoder import FeatureFunction, FunctionEncoder
 from mid_fast.settings import recipes
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import MODALITIES, PIXEL_MEAN, PIXEL_STD

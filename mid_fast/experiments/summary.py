@@ -9,11 +9,11 @@ from typing import Any, cast
 from tabulate import tabulate
 
 from mid_fast.data.spreadsheet import write_table
+from mid_fast.evaluation.results import Metrics
 from mid_fast.experiments.jobs import Job
 from mid_fast.reporting.table import conditions, setting_title
 from mid_fast.runtime.files import read_text, write_json, write_text
 from mid_fast.runtime.run_folder import METRICS_FILE
-from mid_fast.scoring.results import Metrics
 
 Summary = list[dict[str, Any]]  # an entry for each row and evaluation setting
 

@@ -17,6 +17,7 @@ from mid_fast.data.footage import VIDEO_SUFFIXES, spread
 from mid_fast.data.images import ImageLike, several
 from mid_fast.data.listing import IMAGE_SUFFIXES
 from mid_fast.data.tracks import Boxes
+from mid_fast.evaluation import calibration
 from mid_fast.gallery import nearest
 from mid_fast.gallery.change import Change, Outcome
 from mid_fast.gallery.entries import Embedded, Entry, Match
@@ -27,10 +28,9 @@ from mid_fast.gallery.indexes import Indexes
 from mid_fast.gallery.scanning import Labels, scan_footage, scan_images
 from mid_fast.gallery.shards import Selection, Shards
 from mid_fast.gallery.sources import FRAMES_A_TRACK, embed_people, embed_person
+from mid_fast.inference.encoder import Encoder
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.runtime.times import instant
-from mid_fast.scoring import calibration
-from mid_fast.serving.encoder import Encoder
 from mid_fast.settings.modality import MODALITIES, modality_index
 
 log = logging.getLogger(__name__)

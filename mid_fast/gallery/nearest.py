@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from mid_fast.evaluation.rerank import reranked_scores
 from mid_fast.gallery.shards import Selection
 from mid_fast.ops.search import WIDEST, Scan, score_all, score_pairs
-from mid_fast.scoring.rerank import reranked_scores
 
 RERANKED = 500  # re-ranking is quadratic, so it sees only this many of each query's nearest
 _QUERIES_AT_ONCE = 128

@@ -17,10 +17,10 @@ from mid_fast.gallery.change import Change, Loss
 from mid_fast.gallery.entries import Entry, depth, stamp_of
 from mid_fast.gallery.filters import camera_name
 from mid_fast.gallery.sources import embed_footage, embed_listed
+from mid_fast.inference.encoder import Encoder
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import file_stamp
 from mid_fast.runtime.times import instant, later
-from mid_fast.serving.encoder import Encoder
 from mid_fast.settings.modality import MODALITIES
 
 

@@ -18,8 +18,8 @@ from mid_fast.data.listing import images_below
 from mid_fast.data.sheets import is_sheet
 from mid_fast.data.tracks import Boxes, TrackReader
 from mid_fast.gallery.entries import Embedded, Entry, content_key, stamp_of
+from mid_fast.inference.encoder import Encoder
 from mid_fast.runtime.errors import UserError, some
-from mid_fast.serving.encoder import Encoder
 
 log = logging.getLogger(__name__)
 

@@ -18,6 +18,8 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.run_folder import MODEL_FILE
 from mid_fast.settings.config import Config, config_from_json
 
+Calibration = dict[str, Any]  # plain JSON, from which evaluation/calibration.py computes thresholds
+
 _HEADER = "epoch", "trained_on", "calibration", "adapted_to"
 
 
@@ -29,7 +31,7 @@ class SavedModel:
     tensors: dict[str, Tensor]
     epoch: float
     trained_on: list[Record]  # a fine-tuned model keeps its parents' too
-    calibration: dict[str, Any] = field(default_factory=dict)  # see scoring/calibration.py
+    calibration: Calibration = field(default_factory=dict)
     adapted_to: str = ""  # the images that its statistics are of, as `provenance.packed` gives them
 
     @classmethod

@@ -5,10 +5,10 @@ from datetime import datetime
 from itertools import groupby
 from typing import Any
 
+from mid_fast.evaluation.calibration import TooLittleData, kept_by_cosine, pair_name
 from mid_fast.gallery.entries import Entry, Match, Time
 from mid_fast.gallery.filters import EVERYTHING, Filter
 from mid_fast.gallery.gallery import Gallery, Query
-from mid_fast.scoring.calibration import TooLittleData, kept_by_cosine, pair_name
 
 CAUTION = "A match is a lead for a person to check. A search cannot show that someone is absent."
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from mid_fast.data.footage import spread
 from mid_fast.data.manifest import Row
 from mid_fast.data.spreadsheet import write_table
+from mid_fast.evaluation.evaluator import PixelSource
 from mid_fast.reporting.pages import write_page
 from mid_fast.runtime.run_folder import LINKS_FILE, LINKS_PAGE
-from mid_fast.serving.evaluation import PixelSource
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from tabulate import tabulate
 
-from mid_fast.scoring.results import SCORE_NAMES, Metrics, ThresholdSummary
+from mid_fast.evaluation.results import SCORE_NAMES, Metrics, ThresholdSummary
 
 COLUMNS = {
     "setting": "Who queries, and what is in the gallery. Scores compare only within one setting and draw.",

@@ -12,10 +12,10 @@ from torch import Tensor
 from mid_fast.data.layouts import Sample
 from mid_fast.data.provenance import Record
 from mid_fast.data.store import ImageStore
+from mid_fast.evaluation.results import Result
 from mid_fast.runtime import tensorfile
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.runtime.run_folder import CHECKPOINT_FILE
-from mid_fast.scoring.results import Result
 from mid_fast.settings.config import config_from_json, refuse_other_settings
 from mid_fast.training.guessing import Guesses
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from mid_fast.data.augmentation import LUMA
 from mid_fast.data.layouts import Sample
 from mid_fast.data.splits import paired_identities
+from mid_fast.inference.parts import pooled_parts
 from mid_fast.model.descriptor import Tensors, standardisation
 from mid_fast.model.saved import SavedModel
-from mid_fast.serving.parts import pooled_parts
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.metric import Metric, Pooled, described
 from mid_fast.training.start import RunData

@@ -11,9 +11,9 @@ import torch
 
 from mid_fast.data.footage import spread
 from mid_fast.data.manifest import GUESS, GUESS_OF, Row, is_guess, person_of
+from mid_fast.inference.encoder import Encoder
 from mid_fast.model.descriptor import EDGES
 from mid_fast.model.saved import SavedModel
-from mid_fast.serving.encoder import Encoder
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.descriptor_choice import LAYERS
 from mid_fast.training.fitting_sample import FittingSample

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from mid_fast.evaluation.results import SCORE_NAMES, Metrics
 from mid_fast.runtime import hardware, processes
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring.results import SCORE_NAMES, Metrics
 from mid_fast.settings.departures import departures
 from mid_fast.training.objective import READINGS
 from mid_fast.training.optimisers import rate_factor

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from mid_fast.data.batches import Batches
+from mid_fast.evaluation.results import Metrics
 from mid_fast.ops.choice.cache import fingerprint
 from mid_fast.ops.choice.dispatch import has_triton, use_kernels
 from mid_fast.ops.choice.tuner import Tuner
 from mid_fast.runtime import processes
-from mid_fast.scoring.results import Metrics
 from mid_fast.training.extra_losses import Loss
 from mid_fast.training.feed import Feed
 from mid_fast.training.health import Health

@@ -11,6 +11,10 @@ import torch
 from mid_fast.data.images import DECODING_VERSION
 from mid_fast.data.polarity import inversion_chance
 from mid_fast.data.provenance import refuse_leak, training_record
+from mid_fast.evaluation import calibration
+from mid_fast.evaluation.evaluator import EvaluationSet, Scored, embed, score_encoder
+from mid_fast.evaluation.results import Metrics
+from mid_fast.inference.encoder import Encoder
 from mid_fast.model.descriptor import Tensors
 from mid_fast.model.saved import SavedModel
 from mid_fast.reporting.links import Linked, write_links
@@ -18,10 +22,6 @@ from mid_fast.runtime import processes
 from mid_fast.runtime.files import write_json, write_text
 from mid_fast.runtime.run_folder import CHECKPOINT_FILE, CONFIG_FILE, LINKS_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
 from mid_fast.runtime.tensorfile import under
-from mid_fast.scoring import calibration
-from mid_fast.scoring.results import Metrics
-from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.evaluation import EvaluationSet, Scored, embed, score_encoder
 from mid_fast.settings.config import NETWORK_SETTINGS, Config
 from mid_fast.settings.recipes import to_yaml
 from mid_fast.training import checkpoint, guessing

@@ -13,11 +13,11 @@ from mid_fast.data.provenance import Record
 from mid_fast.data.splits import by_person, has_guesses, held_out_identities, paired_identities, split_for_training
 from mid_fast.data.store import ImageStore
 from mid_fast.data.synthetic import write_figures
+from mid_fast.evaluation.protocols import Protocol, protocol_for
 from mid_fast.model.pretrained import load_pretrained
 from mid_fast.model.saved import SavedModel
 from mid_fast.runtime import processes
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring.protocols import Protocol, protocol_for
 from mid_fast.settings.config import NETWORK_SETTINGS, SYNTHETIC, Config
 from mid_fast.training.objective import Objective
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mid_fast.evaluation.results import Metrics
 from mid_fast.runtime import cli
 from mid_fast.runtime.errors import UserError, out_of_memory
 from mid_fast.runtime.run_folder import CONFIG_FILE, claim, new_folder
-from mid_fast.scoring.results import Metrics
 from mid_fast.settings import recipes
 from mid_fast.settings.config import refuse_other_settings
 from mid_fast.training.resolving import resolve

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from mid_fast.evaluation.results import Result
 from mid_fast.reporting.figures.subject import BLUE, COLUMN_WIDTH, GREEN, ORANGE, PURPLE, RED, SKY, Subject, evenly
 from mid_fast.reporting.table import setting_title
 from mid_fast.runtime.errors import needs
-from mid_fast.scoring.results import Result
 from mid_fast.settings.modality import MODALITIES
 
 _MARKERS = "os^Dv<>"

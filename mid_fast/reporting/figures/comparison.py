@@ -8,13 +8,13 @@ from typing import cast
 
 from matplotlib.figure import Figure
 
+from mid_fast.evaluation.results import Metrics
 from mid_fast.reporting.figures import catalogue, charts
 from mid_fast.reporting.figures.subject import COLUMN_WIDTH
 from mid_fast.reporting.table import setting_title
 from mid_fast.runtime.errors import UserError, some
 from mid_fast.runtime.files import read_text
 from mid_fast.runtime.run_folder import METRICS_FILE
-from mid_fast.scoring.results import Metrics
 
 Run = Metrics | str | os.PathLike[str]
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from mid_fast.data.layouts import Sample
+from mid_fast.evaluation.evaluator import PixelSource, Scored
+from mid_fast.evaluation.protocols import Protocol
 from mid_fast.gallery.entries import spread
 from mid_fast.model.saved import SavedModel
-from mid_fast.scoring.protocols import Protocol
-from mid_fast.serving.evaluation import PixelSource, Scored
 from mid_fast.settings.modality import MODALITIES
 
 PAGE_WIDTH, COLUMN_WIDTH = 7.0, 3.4  # inches, in a paper of two columns

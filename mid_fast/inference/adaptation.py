@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from mid_fast.data.crops import Crop
-from mid_fast.data.layouts import Sample
 from mid_fast.data.provenance import packed, unpacked
+from mid_fast.inference.parts import pooled_parts
 from mid_fast.model.backends.eager import Eager
 from mid_fast.model.decomposition import OwnNorms
 from mid_fast.model.descriptor import Tensors, part_names, standardisation
@@ -24,9 +24,6 @@ from mid_fast.model.network import Network, normalised_images
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring.calibration import Calibration, calibrate
-from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.parts import pooled_parts
 from mid_fast.settings.modality import MODALITIES
 
 log = logging.getLogger(__name__)
@@ -37,7 +34,7 @@ _LEAST_IMAGES, MOST_IMAGES, _BATCH = 32, 2048, 64  # of each modality
 _KEPT = 0.5
 
 
-def _sample(crops: Iterable[Crop]) -> dict[str, list[Crop]]:
+def sample_crops(crops: Iterable[Crop]) -> dict[str, list[Crop]]:
     """A bounded, shuffled sample of each modality, in which every crop has the same chance."""
     rng, seen, kept = random.Random(0), dict.fromkeys(MODALITIES, 0), defaultdict[str, list[Crop]](list)
     for crop in crops:
@@ -99,15 +96,8 @@ def _descriptor(model: SavedModel, samples: dict[str, list[Crop]], device: torch
     return tensors
 
 
-def _calibration(encoder: Encoder, samples: dict[str, list[Crop]]) -> Calibration:
-    features = [encoder.encode_pixels((crop.pixels for crop in crops), modality) for modality, crops in samples.items()]
-    unlabelled = [Sample("", "", modality) for modality, crops in samples.items() for _ in crops]
-    return calibrate(unlabelled, np.concatenate(features), guessed=True)
-
-
-def adapted(model: SavedModel, crops: Iterable[Crop], device: torch.device) -> SavedModel:
-    """A modality with too few `crops` keeps its statistics."""
-    samples = _sample(crops)
+def adapted(model: SavedModel, samples: dict[str, list[Crop]], device: torch.device) -> SavedModel:
+    """A modality with too few `samples` keeps its statistics. The result has new embeddings, so no calibration."""
     enough = [modality for modality in MODALITIES if len(samples[modality]) >= _LEAST_IMAGES]
     counts = " and ".join(f"{len(samples[modality])} {modality}" for modality in MODALITIES)
     if not enough:
@@ -118,6 +108,5 @@ def adapted(model: SavedModel, crops: Iterable[Crop], device: torch.device) -> S
     for modality in enough:
         tensors |= _statistics(model.network, modality, [crop.pixels for crop in samples[modality]], device)
     known = packed(np.union1d(unpacked(model.adapted_to), np.array(digests, np.uint64)))
-    model = replace(model, tensors=tensors, adapted_to=known)
-    model = model.with_descriptor(_descriptor(model, {modality: samples[modality] for modality in enough}, device))
-    return replace(model, calibration=_calibration(Encoder(model, str(device)), samples))  # for its new embeddings
+    model = replace(model, tensors=tensors, adapted_to=known, calibration={})
+    return model.with_descriptor(_descriptor(model, {modality: samples[modality] for modality in enough}, device))

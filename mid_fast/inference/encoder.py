@@ -14,14 +14,13 @@ import numpy as np
 import torch
 
 from mid_fast.data.images import ImageLike, load_many, several
-from mid_fast.model.backends.folded import FoldedNetwork, Target
-from mid_fast.model.saved import SavedModel
+from mid_fast.inference.exported import Embedder, Export, export_file
+from mid_fast.inference.folded import FoldedNetwork, Target
+from mid_fast.model.saved import Calibration, SavedModel
 from mid_fast.ops.common import exact_float32, has_onednn
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.hardware import pick_device
 from mid_fast.runtime.run_folder import MODEL_FILE
-from mid_fast.scoring.calibration import Calibration
-from mid_fast.serving.exported import Embedder, Export, export_file
 from mid_fast.settings.modality import MODALITIES, modality_index
 
 _PIXELS_IN_A_BATCH = {"cpu": 1 << 16, "cuda": 1 << 22}  # on a CPU, few enough for the maps to stay in the cache

@@ -11,18 +11,19 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from mid_fast.data.crops import Crop
 from mid_fast.data.images import load_many
 from mid_fast.data.layouts import Dataset, RegDB, Sample, detect_layout, open_dataset
 from mid_fast.data.provenance import refuse_leak, unpacked
 from mid_fast.data.splits import announced
 from mid_fast.data.store import ImageStore
+from mid_fast.evaluation import calibration
+from mid_fast.evaluation.protocols import Protocol, protocol_for
+from mid_fast.evaluation.results import Metrics
+from mid_fast.evaluation.scores import score
+from mid_fast.inference.encoder import Encoder, flip_average
 from mid_fast.runtime import processes
 from mid_fast.runtime.errors import UserError, some
-from mid_fast.scoring import calibration
-from mid_fast.scoring.protocols import Protocol, protocol_for
-from mid_fast.scoring.results import Metrics
-from mid_fast.scoring.scores import score
-from mid_fast.serving.encoder import Encoder, flip_average
 from mid_fast.settings.modality import MODALITIES
 
 PixelSource = Callable[[list[str]], Iterable[np.ndarray]]  # from samples' paths to their pixels at the model's size
@@ -88,6 +89,13 @@ def embed(encoder: PixelEncoder, samples: list[Sample], pixels: PixelSource) -> 
         for rows, part in processes.gather((mine, encoder.encode_pixels(bar, modality))):
             features[rows] = part
     return features
+
+
+def calibrate_on_crops(encoder: Encoder, crops: dict[str, list[Crop]]) -> calibration.Calibration:
+    """From each modality's unlabelled crops."""
+    features = [encoder.encode_pixels((crop.pixels for crop in each), modality) for modality, each in crops.items()]
+    unlabelled = [Sample("", "", modality) for modality, each in crops.items() for _ in each]
+    return calibration.calibrate(unlabelled, np.concatenate(features), guessed=True)
 
 
 def score_features(

@@ -1,26 +1,22 @@
-"""An export in 8 bits, made by ONNX Runtime's quantiser and kept only if it ranks about as well."""
+"""An int8 export, which is kept only if it ranks about as well as the float32 one."""
 
 import hashlib
-import logging
-import tempfile
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from mid_fast.evaluation.evaluator import EvaluationSet, Scored, score_encoder
+from mid_fast.evaluation.results import Metrics
+from mid_fast.inference.encoder import Encoder
+from mid_fast.inference.exported import Export
+from mid_fast.inference.onnx_export import LIGHTINGS, Models
+from mid_fast.inference.quantisation import quantised_model
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring.results import Metrics
-from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.evaluation import EvaluationSet, Scored, score_encoder
-from mid_fast.serving.exported import INPUT, Export
-from mid_fast.serving.onnx_export import BACKBONE, LIGHTINGS, Models
 from mid_fast.settings.modality import MODALITIES
 
 MOST_MAP_LOST = 1.0  # points, in any setting
-_IMAGES, _BATCH = 128, 4  # of each modality, from which the activations' ranges are taken
-_QUANTISED_OPS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
+_IMAGES = 128  # of each modality, from which the activations' ranges are taken
 
 
 class Quantised(NamedTuple):
@@ -44,49 +40,6 @@ def training_pixels(held_out: EvaluationSet, size: tuple[int, int]) -> dict[str,
         chosen = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:_IMAGES]]
         pixels[modality] = np.stack(list(held_out.from_files(size)(chosen)))
     return pixels
-
-
-def _range_of(model: Any, name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The extremes of the normalised images, from a black and a white one."""
-    from onnx.reference import ReferenceEvaluator
-
-    black_and_white = np.stack([np.full(shape, level, np.uint8) for level in (0, 255)])
-    values: Any = ReferenceEvaluator(model).run([name], {INPUT: black_and_white})
-    return np.array(values[0].min()), np.array(values[0].max())
-
-
-def quantised_model(content: bytes, pixels: np.ndarray) -> bytes:
-    """The backbone in 8 bits. The pooling, the head and the metric stay in float32, since they cost little."""
-    import onnx
-    from onnxruntime.quantization import QuantType, quantize_static
-
-    model = onnx.load_from_string(content)
-    nodes = list(model.graph.node)
-    # The other ranges are the extremes that calibration sees, but the input's must hold any site's pixels.
-    images = next(node for node in nodes if node.op_type == "Conv").input[0]
-    darkest, brightest = _range_of(model, images, pixels.shape[1:])
-    pixels = np.concatenate([lit(pixels) for lit in LIGHTINGS.values()])
-    batches = ({INPUT: pixels[start : start + _BATCH]} for start in range(0, len(pixels), _BATCH))
-    root, disabled = logging.getLogger(), logging.root.manager.disable
-    handlers = root.handlers[:]
-    logging.disable(logging.WARNING)  # it advises the optimising that has been done already, on the root logger
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            quantize_static(
-                model,
-                path := Path(folder, "int8.onnx"),
-                SimpleNamespace(get_next=lambda: next(batches, None)),
-                op_types_to_quantize=_QUANTISED_OPS,
-                nodes_to_exclude=[node.name for node in nodes if not node.name.startswith(BACKBONE)],
-                activation_type=QuantType.QUInt8,
-                per_channel=True,
-                reduce_range=True,  # full weights saturate on a CPU without VNNI, which the check here would not show
-                extra_options={"TensorQuantOverrides": {images: [{"rmin": darkest, "rmax": brightest}]}},
-            )
-            return path.read_bytes()
-    finally:
-        logging.disable(disabled)
-        root.handlers[:] = handlers
 
 
 def _scored(held_out: EvaluationSet, export: Export, lighting: str) -> Scored:

@@ -12,12 +12,12 @@ import torch
 
 from mid_fast.data.images import load_pixels
 from mid_fast.data.provenance import without_names
-from mid_fast.model.backends.folded import FoldedNetwork, Target
+from mid_fast.inference.encoder import Encoder
+from mid_fast.inference.exported import INPUT, OUTPUT, Export, export_file
+from mid_fast.inference.folded import FoldedNetwork, Target
 from mid_fast.model.saved import SavedModel
 from mid_fast.runtime.errors import UserError, needs
 from mid_fast.runtime.files import replacing
-from mid_fast.serving.encoder import Encoder
-from mid_fast.serving.exported import INPUT, OUTPUT, Export, export_file
 from mid_fast.settings.modality import MODALITIES
 
 LEAST_COSINE = 0.9999

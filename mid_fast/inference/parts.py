@@ -6,11 +6,11 @@ from itertools import islice
 import numpy as np
 import torch
 
-from mid_fast.model.backends.folded import FoldedNetwork
+from mid_fast.inference.encoder import batch_size, target_for
+from mid_fast.inference.folded import FoldedNetwork
 from mid_fast.model.descriptor import Tensors
 from mid_fast.model.saved import SavedModel
 from mid_fast.ops.common import exact_float32
-from mid_fast.serving.encoder import batch_size, target_for
 from mid_fast.settings.modality import modality_index
 
 

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mid_fast.data.layouts import Sample
-from mid_fast.scoring.results import ThresholdSummary
+from mid_fast.evaluation.results import ThresholdSummary
+from mid_fast.model.saved import Calibration
 from mid_fast.settings.modality import MODALITIES
-
-Calibration = dict[str, Any]  # by `pair_name`; plain JSON
 
 LEAST_GALLERY = 16  # with fewer entries a spread says little
 _MOST_PEOPLE, _MOST_IMAGES = 400, 6  # of each person and modality

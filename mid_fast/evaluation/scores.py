@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mid_fast.evaluation.protocols import Protocol, Setting
+from mid_fast.evaluation.rerank import reranked_blocks
+from mid_fast.evaluation.results import RANKS, SCORE_NAMES, Result
 from mid_fast.ops import rank_metrics
 from mid_fast.ops.common import exact_float32, inner_products
 from mid_fast.runtime.errors import UserError
-from mid_fast.scoring.protocols import Protocol, Setting
-from mid_fast.scoring.rerank import reranked_blocks
-from mid_fast.scoring.results import RANKS, SCORE_NAMES, Result
 
 FALSE_MATCH_RATE = 0.01
 _SAME = 1e-7  # a squared distance that float32 cosines cannot tell from 0

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from mid_fast.data.provenance import Record
+from mid_fast.model.saved import Calibration
 from mid_fast.runtime.errors import UserError, needs
-from mid_fast.scoring.calibration import Calibration
 from mid_fast.settings.modality import MODALITIES
 
 FORMAT_VERSION = 1

@@ -1,0 +1,1 @@
+"""Evaluation protocols, scores, thresholds and re-ranking."""

@@ -1,0 +1,1 @@
+"""The encoder, ONNX export and adaptation to a new site."""

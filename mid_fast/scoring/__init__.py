@@ -1,1 +1,0 @@
-"""From features to scores: protocols, metrics, thresholds and re-ranking."""

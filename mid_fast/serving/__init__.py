@@ -1,1 +1,0 @@
-"""Using a trained model: the encoder, evaluation, adaptation and export."""
