@@ -15,7 +15,7 @@ from tabulate import tabulate
 from benchmarks.accuracy import summary
 from mid_fast import Trainer
 from mid_fast.data.batches import Batches
-from mid_fast.model.backends.eager import Eager
+from mid_fast.model.eager import Eager
 from mid_fast.model.network import normalised_images
 from mid_fast.training.feed import Feed
 from mid_fast.training.start import initialise, load_data, new_objective

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 
 from mid_fast import MACDConv2d, ops
 from mid_fast.model.backbone import Stem
-from mid_fast.model.backends.eager import Eager
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.model.eager import Eager
+from mid_fast.ops.autotune.autotuner import Tuner
 from mid_fast.ops.gem import FLOOR, gem_forward
 from mid_fast.ops.images import augment_images, mix_regions
 from mid_fast.ops.losses import identity_terms, triplet_terms

@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from mid_fast import ops
-from mid_fast.kernels.compiling import Buffer, recorded_launches
-from mid_fast.model.backends.fused import Fused
+from mid_fast.fused import Fused
+from mid_fast.ops.kernel_lib.compiling import Buffer, recorded_launches
 from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
 from support.launches import OneTiling, arguments, kernel_name, most_tilings

@@ -21,10 +21,10 @@ from torch.utils.flop_counter import flop_registry
 
 from benchmarks.products import work_of
 from benchmarks.step import TINY
-from mid_fast.kernels import hints
-from mid_fast.kernels.compiling import Buffer, recorded_launches
-from mid_fast.model.backends.fused import Fused
-from mid_fast.ops.choice.tuner import Tuner, signature
+from mid_fast.fused import Fused
+from mid_fast.ops.autotune.autotuner import Tuner, signature
+from mid_fast.ops.kernel_lib import hints
+from mid_fast.ops.kernel_lib.compiling import Buffer, recorded_launches
 from mid_fast.settings.config import Config
 from mid_fast.training.routes import Route
 from support.launches import OneTiling, arguments, kernel_name

@@ -2,8 +2,8 @@
 
 from torch.utils._pytree import tree_map
 
-from mid_fast.ops.choice.dispatch import KERNEL_OPS
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.dispatch import KERNEL_OPS
 
 
 class OneTiling(Tuner):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import triton
 
-from mid_fast.kernels.compiling import compile_all
+from mid_fast.ops.kernel_lib.compiling import compile_all
 from support.absent_gpu import AbsentGPU
 
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;")

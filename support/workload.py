@@ -9,7 +9,7 @@ from mid_fast.data.batches import Batches
 from mid_fast.data.layouts import Sample
 from mid_fast.model.network import Network
 from mid_fast.model.saved import SavedModel
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.ops.autotune.autotuner import Tuner
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.feed import Feed
 from mid_fast.training.start import new_objective

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mid_fast import _native, ops
-from mid_fast.ops.choice.dispatch import has_triton
+from mid_fast.ops.autotune.dispatch import has_triton
 from support.launches import OneTiling
 from support.trees import write_folders
 from tests.helpers import train

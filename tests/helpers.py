@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from mid_fast import train as train_command
-from mid_fast.ops.choice.dispatch import uses_triton
+from mid_fast.ops.autotune.dispatch import uses_triton
 from mid_fast.settings.config import Config
 
 ROOT = Path(__file__).parents[1]

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from mid_fast import Encoder, Trainer, UserError, adapt, export
-from mid_fast.model.backends.eager import Eager
+from mid_fast.model.eager import Eager
 from mid_fast.model.network import Network, normalised_images
 from mid_fast.model.pretrained import load_pretrained
 from mid_fast.model.saved import SavedModel
@@ -246,7 +246,7 @@ def test_under_custom_a_timm_step_launches_only_kernels_that_were_checked(timm, 
     monkeypatch.setenv("MID_FAST_CACHE", str(tmp_path))
     settings = {"backbone": "timm/test_resnet", "blocks": (1, 1), "n_d": 1, "identities": 2, "instances": 1}
     stepper = noise_stepper(tiny_config(**settings, kernels="custom", graph=False), triton_gpu, classes=4)
-    with stepper.prepared(), pytest.importorskip("mid_fast.kernels.compiling").recorded_launches() as launches:
+    with stepper.prepared(), pytest.importorskip("mid_fast.ops.kernel_lib.compiling").recorded_launches() as launches:
         stepper.step(0)
     checked = {key.partition("(")[0] for key, choice in stepper.tuner.choices.items() if isinstance(choice, int)}
     launched = set(map(kernel_name, launches)) - {"add_parts"}  # which is checked as part of the ops that it ends

@@ -17,8 +17,8 @@ from mid_fast.data.splits import held_out_identities
 from mid_fast.data.store import ImageStore
 from mid_fast.evaluation import int8
 from mid_fast.inference.parts import pooled_parts
-from mid_fast.model.backends.eager import Eager
 from mid_fast.model.descriptor import Edges
+from mid_fast.model.eager import Eager
 from mid_fast.model.network import normalised_images
 from mid_fast.model.saved import SavedModel
 from mid_fast.settings.modality import MODALITIES

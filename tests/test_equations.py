@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mid_fast import ops
-from mid_fast.model.backends.eager import Eager
-from mid_fast.model.backends.fused import Fused
+from mid_fast.fused import Fused
+from mid_fast.model.eager import Eager
 from mid_fast.training.objective import Objective
 from tests.helpers import tiny_config
 from tests.transcription import step_losses

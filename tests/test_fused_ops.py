@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from mid_fast import ops
-from mid_fast.kernels.bundles import Gate, Normed, Term, Window
-from mid_fast.ops import gram
+from mid_fast.fused.ops import gram
+from mid_fast.ops.bundles import Gate, Normed, Term, Window
 from mid_fast.ops.conv import conv_forward
 from mid_fast.ops.norm import norm_act
 from tests.helpers import (

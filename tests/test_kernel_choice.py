@@ -12,9 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mid_fast.ops import native, ranking, reward
-from mid_fast.ops.choice import cache, dispatch
-from mid_fast.ops.choice.bounds import close
-from mid_fast.ops.choice.tuner import Contest, Tuner
+from mid_fast.ops.autotune import cache, dispatch
+from mid_fast.ops.autotune.autotuner import Contest, Tuner
+from mid_fast.ops.autotune.tolerances import close
 from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError
 from support import emulated_gpu
@@ -64,7 +64,7 @@ def test_choices_made_with_tf32_do_not_serve_without_it():
 
 
 def test_parallel_jobs_keep_each_others_choices():
-    job = "import sys, torch; from mid_fast.ops.choice.cache import remember\n"
+    job = "import sys, torch; from mid_fast.ops.autotune.cache import remember\n"
     job += "for n in range(40): remember('auto', torch.device('cpu'), sys.argv[1] + str(n), n)"
     with ThreadPoolExecutor() as pool:
         assert [result.returncode for result in pool.map(lambda name: python("-c", job, name), "ab")] == [0, 0]
@@ -137,7 +137,7 @@ def test_every_tiling_compiles_for_the_tensor_cores_with_no_spill_and_no_seriali
     result = python("-m", "benchmarks.compile_kernels", "--arch", arch, env=without_interpreter(), cwd=ROOT)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "mid_fast/kernels").glob("*.py"))
+    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "mid_fast").rglob("*.py"))
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
     for kernel in kernels:
         assert kernel["spills"] == 0 and not kernel["serialised"], kernel
@@ -149,8 +149,8 @@ def test_every_tiling_compiles_for_the_tensor_cores_with_no_spill_and_no_seriali
 SERIALISED = """
 import torch, triton, triton.language as tl
 from support.machine_code import compile_for, machine_code
-from mid_fast.kernels.compiling import recorded_launches
-from mid_fast.kernels.launching import launch
+from mid_fast.ops.kernel_lib.compiling import recorded_launches
+from mid_fast.ops.kernel_lib.launching import launch
 
 @triton.jit
 def kernel(x, out, count, RAGGED_TRIP_FIRST: tl.constexpr):

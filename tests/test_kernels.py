@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from mid_fast import ops
-from mid_fast.kernels.bundles import Bypass, Gate, Term, Window
-from mid_fast.model.backends.fused import Fused
-from mid_fast.ops.choice.bounds import first_fault
-from mid_fast.ops.choice.dispatch import KERNEL_OPS
-from mid_fast.ops.choice.tuner import signature
+from mid_fast.fused import Fused
+from mid_fast.ops.autotune.autotuner import signature
+from mid_fast.ops.autotune.dispatch import KERNEL_OPS
+from mid_fast.ops.autotune.tolerances import first_fault
+from mid_fast.ops.bundles import Bypass, Gate, Term, Window
 from mid_fast.ops.common import exact_float32
 from mid_fast.training.objective import Objective
 from support.launches import arguments
@@ -86,13 +86,13 @@ def test_the_largest_tiles_of_a_split_sum(inputs, outputs, tile, triton_gpu, mon
     """Only long sums get them, and the networks above have none."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only sm_90 has these tiles")
-    monkeypatch.setattr("mid_fast.kernels.outer._LEAST_LARGE_TRIPS", 0)
+    monkeypatch.setattr("mid_fast.ops.kernel_lib.pixel_gemm._LEAST_LARGE_TRIPS", 0)
     x, grad = (torch.randn(2, count, 25, 13).to(triton_gpu, torch.bfloat16) for count in (inputs, outputs))
     moments = (grad, x.repeat(1, 9, 1, 1) if tile[1] == 256 else x, 1)
     filter_grad = (grad, x, Window(3, 1, 1) if tile[1] == 256 else Window(1), 1)
     for name, args in ("pixel_moments", moments), ("conv_filter_grad", filter_grad):
         contest = KERNEL_OPS[name].contest
-        with pytest.importorskip("mid_fast.kernels.compiling").recorded_launches() as launches:
+        with pytest.importorskip("mid_fast.ops.kernel_lib.compiling").recorded_launches() as launches:
             contest.tilings[-1](*args)
         assert arguments(launches[0])["blocks"][:2] == tile and len(launches) == 2
         assert first_fault(contest.check, contest.tilings[-1](*args), args) is None
@@ -122,7 +122,7 @@ PRODUCTS = """conv_forward conv_input_grad conv_filter_grad pixel_moments lower_
 @pytest.mark.parametrize("name", PRODUCTS.split())
 def test_a_product_with_64_bit_offsets(name, triton_device, monkeypatch):
     """Maps of 2³⁰ elements get them. Here small ones do."""
-    monkeypatch.setattr("mid_fast.kernels.tiling._MOST_FOR_INT32", 0)
+    monkeypatch.setattr("mid_fast.ops.kernel_lib.tiling._MOST_FOR_INT32", 0)
     op, widths = KERNEL_OPS[name], set()
 
     def note_and_run(launch):
@@ -131,7 +131,7 @@ def test_a_product_with_64_bit_offsets(name, triton_device, monkeypatch):
 
     suitable = [args for args in calls(torch.float16)[name] if op.has_kernel(*args)][-3:]
     for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), suitable):
-        with pytest.importorskip("mid_fast.kernels.launching").diverted(note_and_run):
+        with pytest.importorskip("mid_fast.ops.kernel_lib.launching").diverted(note_and_run):
             assert first_fault(op.contest.check, op.contest.tilings[0](*args), args) is None
     assert len(widths) == 1 and "int64" in widths.pop()
 

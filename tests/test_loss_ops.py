@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from mid_fast.kernels.bundles import Mining, Perceptron
+from mid_fast.ops.bundles import Mining, Perceptron
 from mid_fast.ops.losses import identity_terms, triplet_terms
 from mid_fast.ops.perceptron import perceptron
 from tests.helpers import assert_close, in_float64, with_gradients

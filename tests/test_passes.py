@@ -5,12 +5,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mid_fast import ops
-from mid_fast.kernels import hints
-from mid_fast.kernels.bundles import Bypass, Gate, Window
-from mid_fast.model.backends.fused.passes import Passes
+from mid_fast.fused.ops.stem import norm_pool
+from mid_fast.fused.passes import Passes
+from mid_fast.ops.bundles import Bypass, Gate, Window
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
+from mid_fast.ops.kernel_lib import hints
 from mid_fast.ops.norm import norm_stats
-from mid_fast.ops.pool import norm_pool
 from support.launches import OneTiling, kernel_name
 from tests.helpers import assert_close
 
@@ -49,7 +49,7 @@ def test_merged_sums_take_one_launch_and_give_the_same_bits(triton_device):
         names.append(kernel_name(launch))
         launch.run()
 
-    with ops.use_kernels(OneTiling(0)), pytest.importorskip("mid_fast.kernels.launching").diverted(note_and_run):
+    with ops.use_kernels(OneTiling(0)), pytest.importorskip("mid_fast.ops.kernel_lib.launching").diverted(note_and_run):
         apart = both_gradients()
         with hints.merged_sums():
             merged = both_gradients()

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mid_fast.model.backends.eager import Eager
-from mid_fast.model.backends.fused import Fused
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.fused import Fused
+from mid_fast.model.eager import Eager
+from mid_fast.ops.autotune.autotuner import Tuner
 from mid_fast.runtime.errors import UserError
 from mid_fast.training.agreement import Probe
 from mid_fast.training.race import Race
@@ -114,9 +114,9 @@ COMPILES_AHEAD = """
 import torch, triton
 from support.absent_gpu import AbsentGPU
 from mid_fast import ops
-from mid_fast.kernels.compiling import compile_all, recorded_launches
-from mid_fast.kernels.launching import Launch, diverted
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.ops.kernel_lib.compiling import compile_all, recorded_launches
+from mid_fast.ops.kernel_lib.launching import Launch, diverted
+from mid_fast.ops.autotune.autotuner import Tuner
 
 def work():
     ops.macd_conv2d(torch.ones(2, 16, 5, 5).half(), torch.ones(2, 3, 3, 3), torch.ones(3, 16, 16), 1, 1)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from mid_fast.data.batches import Batches
-from mid_fast.model.backends.eager import Eager
-from mid_fast.model.backends.fused import Fused
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.fused import Fused
+from mid_fast.model.eager import Eager
+from mid_fast.ops.autotune.autotuner import Tuner
 from mid_fast.settings.config import Config
 from mid_fast.training.checkpoint import load_checkpoint
 from mid_fast.training.feed import Feed

@@ -8,12 +8,12 @@ from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mid_fast import ops
+from mid_fast.fused import Fused
 from mid_fast.model.agent import Agent
-from mid_fast.model.backends.eager import Eager
-from mid_fast.model.backends.fused import Fused
+from mid_fast.model.eager import Eager
 from mid_fast.model.network import Network
 from mid_fast.model.pretrained import load_pretrained, torchvision_names
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.ops.autotune.autotuner import Tuner
 from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.config import Config

@@ -12,10 +12,11 @@ LEVELS = [
     {"gallery"},
     {"evaluation"},
     {"inference"},
+    {"fused"},
     {"model"},
     {"data"},
     {"ops"},
-    {"kernels", "_native"},
+    {"_native"},
     {"settings"},
     {"runtime"},
 ]

@@ -17,9 +17,9 @@ from torch.nn.utils import parameters_to_vector
 
 from mid_fast import Trainer, UserError
 from mid_fast import train as command
-from mid_fast.model.backends.eager import Eager
-from mid_fast.model.backends.fused import Fused
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.fused import Fused
+from mid_fast.model.eager import Eager
+from mid_fast.ops.autotune.autotuner import Tuner
 from mid_fast.training import checkpoint
 from mid_fast.training.routes import Route
 from support.workload import noise_stepper

@@ -16,9 +16,9 @@ from tqdm import tqdm
 from mid_fast.data.crops import Crop
 from mid_fast.data.provenance import packed, unpacked
 from mid_fast.inference.parts import pooled_parts
-from mid_fast.model.backends.eager import Eager
 from mid_fast.model.decomposition import OwnNorms
 from mid_fast.model.descriptor import Tensors, part_names, standardisation
+from mid_fast.model.eager import Eager
 from mid_fast.model.layers import ConvNorm
 from mid_fast.model.network import Network, normalised_images
 from mid_fast.model.saved import SavedModel

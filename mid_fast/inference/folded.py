@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast.kernels.bundles import EPS
 from mid_fast.model.backbone import Backbone
-from mid_fast.model.backends.base import Backend, Branch
-from mid_fast.model.backends.eager import Eager
+from mid_fast.model.backend import Backend, Branch
 from mid_fast.model.descriptor import EDGES, HEAD, Descriptor, Edges, Stripes, Tensors, stage_name
+from mid_fast.model.eager import Eager
 from mid_fast.model.layers import ConvNorm, MACDConv2d
 from mid_fast.model.network import Network, PartHead
+from mid_fast.ops.bundles import EPS
 from mid_fast.ops.gem import FLOOR, part_weights
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 

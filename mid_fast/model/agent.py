@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast.kernels.bundles import Perceptron
-from mid_fast.model.backends.base import Backend
+from mid_fast.model.backend import Backend
 from mid_fast.model.layers import ConvNorm
+from mid_fast.ops.bundles import Perceptron
 from mid_fast.settings.groups import MixupSettings
 
 

@@ -6,7 +6,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from mid_fast.model.backends.base import Backend, Branch
+from mid_fast.model.backend import Backend, Branch
 from mid_fast.model.layers import ConvNorm
 from mid_fast.settings.groups import NetworkSettings
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast.ops import macd_conv2d, winograd
-from mid_fast.ops.choice.dispatch import library_only
+from mid_fast.ops.autotune.dispatch import library_only
 from mid_fast.ops.common import safe_for_onednn
 from mid_fast.ops.macd import fold_filters
 from mid_fast.settings.modality import ALL, MIXED

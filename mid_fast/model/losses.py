@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast.kernels.bundles import Mining
-from mid_fast.model.backends.base import Backend
+from mid_fast.model.backend import Backend
+from mid_fast.ops.bundles import Mining
 from mid_fast.settings.config import Config
 
 _MODALITY_PAIRS = (0, 1), (0, 2), (1, 2)  # those of λ1, λ2 and λ3

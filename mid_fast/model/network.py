@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast.kernels.bundles import EPS
 from mid_fast.model.backbone import Backbone
-from mid_fast.model.backends.base import Backend
-from mid_fast.model.backends.eager import Eager
+from mid_fast.model.backend import Backend
+from mid_fast.model.eager import Eager
 from mid_fast.model.layers import NORM_MOMENTUM, random_weights
 from mid_fast.model.timm_backbone import TimmBackbone
+from mid_fast.ops.bundles import EPS
 from mid_fast.settings.config import Config
 from mid_fast.settings.groups import NetworkSettings
 from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD

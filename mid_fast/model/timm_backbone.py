@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mid_fast.model.backbone import EARLY_STAGES
-from mid_fast.model.backends.base import Backend
+from mid_fast.model.backend import Backend
 from mid_fast.model.decomposition import OwnNorms, decompose, plain_copy, use_modality
 from mid_fast.ops.common import by_modality
 from mid_fast.runtime.errors import UserError, needs

@@ -1,6 +1,10 @@
-"""The custom ops, registered as `torch.ops.mid_fast.*`."""
+"""The custom ops, registered as `torch.ops.mid_fast.*`.
 
-from mid_fast.ops.choice.dispatch import use_kernels
+`<name>.py` has the ops' reference implementations, their autograd rules, and the checks that judge a kernel.
+`<name>_kernels.py` has their Triton kernels, each with a launcher that takes the op's arguments.
+"""
+
+from mid_fast.ops.autotune.dispatch import use_kernels
 from mid_fast.ops.gem import gem_pool
 from mid_fast.ops.images import augment, regional_mix
 from mid_fast.ops.macd import macd_conv2d, macd_conv2d_reference

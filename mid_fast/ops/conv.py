@@ -4,16 +4,39 @@
 version calls a norm op, so that choosing cuDNN for a product costs one pass and no more.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mid_fast.kernels.bundles import LARGEST_FILTER, Bypass, Gate, Gated, Normed, Window
-from mid_fast.ops.choice.dispatch import kernel_op
+from mid_fast.ops.autotune.dispatch import kernel_op
+from mid_fast.ops.autotune.tolerances import (
+    Comparisons,
+    close,
+    exact_and_terms,
+)
+from mid_fast.ops.bundles import (
+    LARGEST_FILTER,
+    Bypass,
+    Gate,
+    Gated,
+    Normed,
+    Window,
+)
 from mid_fast.ops.common import channels_last, safe_for_onednn, wide
-from mid_fast.ops.norm import gated, norm_stats
+from mid_fast.ops.norm import (
+    compare_relu_grad,
+    gated,
+    norm_stats,
+)
+
+
+def _kernels() -> ModuleType:
+    from mid_fast.ops import conv_kernels  # imports Triton
+
+    return conv_kernels
 
 
 def _has_kernel(*args: Any) -> bool:
@@ -34,7 +57,7 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor, window: Window, which: in
     return torch.ops.aten.convolution_backward(grad, x, weight.permute(0, 3, 1, 2), None, *geometry)[which]
 
 
-@kernel_op("conv", _has_kernel)
+@kernel_op(lambda: _kernels().conv_forward, _has_kernel)
 def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Window) -> Normed:
     """The output and, given a norm's `affine`, its stats."""
     groups = zip(_groups(x, filters.shape[0], window.stack), filters.permute(0, 1, 4, 2, 3), strict=True)
@@ -42,7 +65,7 @@ def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Wind
     return Normed(y, None if affine is None else norm_stats(y, affine))
 
 
-@kernel_op("conv", _has_kernel)
+@kernel_op(lambda: _kernels().conv_input_grad, _has_kernel)
 def conv_input_grad(
     grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate
 ) -> Gated:
@@ -55,7 +78,7 @@ def conv_input_grad(
     return gated(d_x, gate)
 
 
-@kernel_op("outer")
+@kernel_op(lambda: _kernels().conv_filter_grad)
 def conv_filter_grad(grad: Tensor, x: Tensor, window: Window, groups: int) -> Tensor:
     """The gradient of that many groups' filters, in float32 or wider."""
     x, stride = safe_for_onednn(x, window.size, window.stride, window.padding)
@@ -63,3 +86,26 @@ def conv_filter_grad(grad: Tensor, x: Tensor, window: Window, groups: int) -> Te
     pairs = zip(_groups(grad, groups), _groups(x, groups, window.stack), strict=True)
     grads = [_backward(*pair, weight, window._replace(stride=stride), 1).permute(0, 2, 3, 1) for pair in pairs]
     return (grads[0][None] if groups == 1 else torch.stack(grads)).to(wide(x.dtype)).contiguous()
+
+
+@conv_forward.checked_by
+def _check_conv_forward(
+    result: Normed, x: Tensor, filters: Tensor, affine: Tensor | None, window: Window
+) -> Comparisons:
+    exact, terms = exact_and_terms(conv_forward, x, filters, None, window)
+    yield close("the output", result.raw, exact.raw, terms.raw, product=True)
+    if result.stats is not None and affine is not None:
+        yield from norm_stats.check(result.stats, result.raw, affine)
+
+
+@conv_input_grad.checked_by
+def _check_conv_input_grad(
+    result: Gated, grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate
+) -> Comparisons:
+    exact, terms = exact_and_terms(conv_input_grad, grad, filters, window, size, bypass, Gate())
+    yield from compare_relu_grad(result, exact.grad, terms.grad, gate)
+
+
+@conv_filter_grad.checked_by
+def _check_conv_filter_grad(result: Tensor, grad: Tensor, *rest: Any) -> Comparisons:
+    yield close("the gradient", result, *exact_and_terms(conv_filter_grad, grad, *rest), grad.dtype == torch.float32)

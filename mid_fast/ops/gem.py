@@ -1,14 +1,27 @@
 """`gem_pool`: generalised-mean pooling over horizontal stripes and the whole map."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mid_fast.ops.choice.dispatch import kernel_op
+from mid_fast.ops.autotune.dispatch import kernel_op
+from mid_fast.ops.autotune.tolerances import (
+    OF_THE_TERMS,
+    Comparisons,
+    close,
+    widened,
+)
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
 
 FLOOR = 1e-6  # keeps the root's gradient finite for a channel that is all zeros
+
+
+def _kernels() -> ModuleType:
+    from mid_fast.ops import gem_kernels  # imports Triton
+
+    return gem_kernels
 
 
 def gem_pool(x: Tensor, stripes: int, p: float = 3.0) -> Tensor:
@@ -39,14 +52,14 @@ def part_weights(x: Tensor, stripes: int) -> Tensor:
     return weights / (weights.sum(1, keepdim=True) * width)
 
 
-@kernel_op("gem")
+@kernel_op(lambda: _kernels().gem_forward)
 def gem_forward(x: Tensor, stripes: int, p: float, floor: float) -> Tensor:
     """`gem_pool`, without the checks."""
     rows = x.permute(0, 2, 3, 1).to(wide(x.dtype)).clamp(min=floor).pow(p).sum(2)
     return (part_weights(x, stripes) @ rows).pow(1 / p).contiguous()
 
 
-@kernel_op("gem")
+@kernel_op(lambda: _kernels().gem_grad)
 def gem_grad(x: Tensor, out: Tensor, grad: Tensor, p: float, floor: float) -> Tensor:
     """The gradient of `x`, from that of `out`."""
     rows = part_weights(x, out.shape[1] - 1).T @ (grad * out.pow(1 - p))
@@ -65,3 +78,15 @@ torch.library.register_autograd(
     lambda ctx, grad: (gem_grad(*ctx.saved_tensors, grad, *ctx.options), None, None, None),
     setup_context=_save,
 )
+
+
+@gem_forward.checked_by
+def _check_gem_forward(result: Tensor, x: Tensor, stripes: int, p: float, floor: float) -> Comparisons:
+    underflow = torch.finfo(result.dtype).tiny ** (1 / p)  # the value whose power float32 just holds
+    yield close("the output", result, gem_forward.reference(x.double(), stripes, p, floor), underflow / OF_THE_TERMS)
+
+
+@gem_grad.checked_by
+def _check_gem_grad(result: Tensor, x: Tensor, out: Tensor, grad: Tensor, p: float, floor: float) -> Comparisons:
+    exact, terms = (gem_grad.reference(*widened((x, out, g)), p, floor) for g in (grad, grad.abs()))
+    yield close("the gradient", result, exact, terms)

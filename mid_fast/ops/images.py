@@ -1,12 +1,25 @@
 """From stored bytes to the network's input. None of these ops has a gradient."""
 
+from types import ModuleType
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mid_fast.ops import native
-from mid_fast.ops.choice.dispatch import kernel_op
+from mid_fast.ops.autotune.dispatch import kernel_op
+from mid_fast.ops.autotune.tolerances import (
+    Comparisons,
+    close,
+    widened,
+)
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
+
+
+def _kernels() -> ModuleType:
+    from mid_fast.ops import images_kernels  # imports Triton
+
+    return images_kernels
 
 
 def augment(pixels: Tensor, rows: Tensor, geometry: Tensor, colour: Tensor, norm: Tensor, dtype: torch.dtype) -> Tensor:
@@ -55,7 +68,7 @@ def regional_mix(pairs: Tensor, ratios: Tensor) -> Tensor:
     return mix_regions(pairs.detach(), ratios.detach())
 
 
-@kernel_op("images")
+@kernel_op(lambda: _kernels().augment_images)
 def augment_images(
     pixels: Tensor, rows: Tensor, geometry: Tensor, colour: Tensor, norm: Tensor, dtype: torch.dtype
 ) -> Tensor:
@@ -86,7 +99,7 @@ def _augment_on_cpu(
 augment_images.cpu_kernel = _augment_on_cpu
 
 
-@kernel_op("images")
+@kernel_op(lambda: _kernels().mix_regions)
 def mix_regions(pairs: Tensor, ratios: Tensor) -> Tensor:
     """`regional_mix`, without the checks."""
     height, dtype = pairs.shape[2], wide(pairs.dtype)
@@ -95,10 +108,13 @@ def mix_regions(pairs: Tensor, ratios: Tensor) -> Tensor:
     return channels_last(infrared.lerp(visible, ratios[:, None, region, None].to(dtype)).to(pairs.dtype))
 
 
-@kernel_op("images")
-def space_to_depth(images: Tensor, padding: int) -> Tensor:
-    """(N, 3, H, W), padded, as (N, 16, ⌈H / 2⌉ + padding, ⌈W / 2⌉ + padding): cells of 2×2 pixels of 4 channels."""
-    height, width = images.shape[2:]
-    padded = F.pad(images.permute(0, 2, 3, 1), (0, 1, padding, padding + width % 2, padding, padding + height % 2))
-    cells = padded.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)
-    return channels_last(cells.permute(0, 3, 1, 2))
+@augment_images.checked_by
+def _check_augment_images(result: Tensor, *args: Any) -> Comparisons:
+    exact = augment_images.reference(*widened(args[:-1]), torch.float64)
+    yield close("the images", result, exact, exact.abs().max())
+
+
+@mix_regions.checked_by
+def _check_mix_regions(result: Tensor, pairs: Tensor, ratios: Tensor) -> Comparisons:
+    exact = mix_regions.reference(*widened((pairs, ratios)))
+    yield close("the images", result, exact, pairs.abs().max().double() * (1 + ratios.abs().max()))

@@ -3,21 +3,37 @@
 Under autograd these take some seventy launches, none of which has much to compute.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mid_fast.kernels.bundles import Mining, Triplets
-from mid_fast.ops.choice.dispatch import kernel_op
+from mid_fast.ops.autotune.dispatch import kernel_op
+from mid_fast.ops.autotune.tolerances import (
+    Comparison,
+    Comparisons,
+    close,
+    widened,
+)
+from mid_fast.ops.bundles import (
+    Mining,
+    Triplets,
+)
+
+
+def _kernels() -> ModuleType:
+    from mid_fast.ops import losses_kernels  # imports Triton
+
+    return losses_kernels
 
 
 def _targets(logits: Tensor, labels: Tensor) -> Tensor:
     return labels.repeat(logits.shape[0], logits.shape[1] // labels.shape[0])
 
 
-@kernel_op("losses")
+@kernel_op(lambda: _kernels().identity_terms)
 def identity_terms(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     """The smoothed cross-entropy of each row of `logits`, (parts, M·b, classes). `labels` is (b,)."""
     targets = _targets(logits, labels)
@@ -25,7 +41,7 @@ def identity_terms(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     return terms.view(targets.shape)
 
 
-@kernel_op("losses")
+@kernel_op(lambda: _kernels().identity_terms_grad)
 def identity_terms_grad(grad: Tensor, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     """The gradient of the logits, from that of the terms."""
     is_target = _targets(logits, labels)[..., None] == torch.arange(logits.shape[2], device=logits.device)
@@ -46,14 +62,14 @@ def hardest_triplets(distances: Tensor, mining: Mining) -> Triplets:
     return Triplets(distances, furthest.indices, nearest.indices, terms)
 
 
-@kernel_op("losses")
+@kernel_op(lambda: _kernels().triplet_terms)
 def triplet_terms(features: Tensor, instances: int, mining: Mining) -> Triplets:
     """The hinge of the hardest triplet of each of the `centres`, for each part and each of the mining's masks."""
     points = centres(features, instances)
     return hardest_triplets(torch.linalg.vector_norm(points[:, :, None] - points[:, None], dim=-1).contiguous(), mining)
 
 
-@kernel_op("losses")
+@kernel_op(lambda: _kernels().triplet_terms_grad)
 def triplet_terms_grad(grad: Tensor, features: Tensor, triplets: Triplets) -> Tensor:
     """The gradient of the features, from that of the terms. Two points that coincide do not pull on each other."""
     distances, count = triplets.distances, triplets.distances.shape[1]
@@ -92,3 +108,32 @@ torch.library.register_autograd(
     setup_context=_save_identity,
 )
 torch.library.register_autograd(triplet_terms.registered, _triplets_backward, setup_context=_save_triplets)
+
+
+@identity_terms.checked_by
+def _check_identity_terms(result: Tensor, logits: Tensor, *rest: Any) -> Comparisons:
+    exact = identity_terms.reference(logits.double(), *rest)
+    yield close("the terms", result, exact, 1 + logits.double().abs().amax(2))
+
+
+@identity_terms_grad.checked_by
+def _check_identity_terms_grad(result: Tensor, grad: Tensor, logits: Tensor, *rest: Any) -> Comparisons:
+    exact = identity_terms_grad.reference(grad.double(), logits.double(), *rest)
+    yield close("the gradient", result, exact, grad.double().abs()[..., None])
+
+
+@triplet_terms.checked_by
+def _check_triplet_terms(result: Triplets, features: Tensor, instances: int, mining: Mining) -> Comparisons:
+    exact, size = triplet_terms.reference(features.double(), instances, mining), features.norm(dim=2).max()
+    yield close("the distances", result.distances, exact.distances, size)
+    exact = hardest_triplets(result.distances.double(), mining)
+    yield Comparison("the furthest positives", result.furthest, exact.furthest)
+    yield Comparison("the nearest negatives", result.nearest, exact.nearest)
+    yield close("the terms", result.terms, exact.terms, size + mining.margin)
+
+
+@triplet_terms_grad.checked_by
+def _check_triplet_terms_grad(result: Tensor, grad: Tensor, features: Tensor, triplets: Triplets) -> Comparisons:
+    exact = triplet_terms_grad.reference(*widened((grad, features, triplets)))
+    closest = torch.where(triplets.distances > 0, triplets.distances, torch.inf).min()
+    yield close("the gradient", result, exact, 4 * grad.abs().max() * features.abs().max() / closest)

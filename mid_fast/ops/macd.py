@@ -4,17 +4,33 @@ Bases and coefficients are multiplied out in weight space, where the product is 
 K·Cin-channel intermediate never exists, so any number of bases costs the same.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mid_fast.kernels.bundles import Bypass, Gate, Window
-from mid_fast.ops.choice.dispatch import kernel_op
+from mid_fast.ops.autotune.dispatch import kernel_op
+from mid_fast.ops.autotune.tolerances import (
+    Comparisons,
+    close,
+    exact_and_terms,
+)
+from mid_fast.ops.bundles import (
+    Bypass,
+    Gate,
+    Window,
+)
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
 from mid_fast.ops.defining import define_op
+
+
+def _kernels() -> ModuleType:
+    from mid_fast.ops import macd_kernels  # imports Triton
+
+    return macd_kernels
 
 
 def macd_conv2d(x: Tensor, bases: Tensor, coeff: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
@@ -53,14 +69,14 @@ def _has_kernel(*args: Tensor) -> bool:
     return bases.shape[2] * bases.shape[3] <= 64  # a program holds all the taps
 
 
-@kernel_op("fold", _has_kernel)
+@kernel_op(lambda: _kernels().fold_filters, _has_kernel)
 def fold_filters(bases: Tensor, coeff: Tensor) -> Tensor:
     """The filters of Eq. 5, (M, Cout, S, S, Cin), in float32 or wider."""
     dtype = wide(bases.dtype)
     return torch.einsum("mkyx,kio->moyxi", bases.to(dtype), coeff.to(dtype)).contiguous()
 
 
-@kernel_op("fold", _has_kernel)
+@kernel_op(lambda: _kernels().fold_filters_grad, _has_kernel)
 def fold_filters_grad(grad: Tensor, bases: Tensor, coeff: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of `bases` and `coeff`, from that of the filters."""
     d_bases = torch.einsum("moyxi,kio->mkyx", grad, coeff.to(grad.dtype))
@@ -119,3 +135,13 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 _op = define_op("macd_conv2d", _forward, _forward)
 torch.library.register_autograd(_op, _backward, setup_context=_save)
+
+
+@fold_filters.checked_by
+def _check_fold_filters(result: Tensor, *args: Tensor) -> Comparisons:
+    yield close("the filters", result, *exact_and_terms(fold_filters, *args))
+
+
+@fold_filters_grad.checked_by
+def _check_fold_filters_grad(result: tuple[Tensor, Tensor], *args: Tensor) -> Comparisons:
+    yield from map(close, ("the bases", "the coefficients"), result, *exact_and_terms(fold_filters_grad, *args))

@@ -9,8 +9,8 @@ import torch  # before the extension, so that both use one OpenMP
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from mid_fast.ops.choice.dispatch import current_tuner, library_only
-from mid_fast.ops.choice.tuner import Check
+from mid_fast.ops.autotune.autotuner import Check
+from mid_fast.ops.autotune.dispatch import current_tuner, library_only
 
 try:
     from mid_fast._native import augment, cuda_obstacle, mixup_reward, rank_metrics, score_all, score_pairs, shortlist

@@ -3,15 +3,42 @@
 `kernels/bundles.py` describes the stats and masks. The primitives have no autograd.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mid_fast.kernels.bundles import EPS, INVERSE, MEAN, SCALE, SHIFT, Activation, Gate, Gated, Normed
-from mid_fast.ops.choice.dispatch import kernel_op, uses_triton
+from mid_fast.ops.autotune.dispatch import kernel_op, uses_triton
+from mid_fast.ops.autotune.tolerances import (
+    OF_THE_RESULT,
+    OF_THE_TERMS,
+    Comparison,
+    Comparisons,
+    absolute,
+    close,
+    widened,
+)
+from mid_fast.ops.bundles import (
+    EPS,
+    INVERSE,
+    MEAN,
+    SCALE,
+    SHIFT,
+    VARIANCE,
+    Activation,
+    Gate,
+    Gated,
+    Normed,
+)
 from mid_fast.ops.common import FLOATS, as_maps, as_rows, by_modality, check, wide
+
+
+def _kernels() -> ModuleType:
+    from mid_fast.ops import norm_kernels  # imports Triton
+
+    return norm_kernels
 
 
 def _wide_rows(x: Tensor, groups: int) -> Tensor:
@@ -56,7 +83,7 @@ def new_stats(mean: Tensor, variance: Tensor, affine: Tensor, pixels: int) -> Te
     return torch.stack([mean, unbiased, affine[:, 0] * inverse, affine[:, 1], inverse], 1)
 
 
-@kernel_op("norm")
+@kernel_op(lambda: _kernels().norm_stats)
 def norm_stats(x: Tensor, affine: Tensor) -> Tensor:
     """The stats of `x`, (N, C, H, W), for γ and β in `affine`, (G, 2, C)."""
     rows = _wide_rows(x, affine.shape[0])
@@ -64,7 +91,7 @@ def norm_stats(x: Tensor, affine: Tensor) -> Tensor:
     return new_stats(mean, variance, affine, rows.shape[1])
 
 
-@kernel_op("norm")
+@kernel_op(lambda: _kernels().norm_act)
 def norm_act(x: Normed, shortcut: Normed | None) -> Activation:
     """relu(x + shortcut), each after its norm."""
     total = normalised(x) if shortcut is None else normalised(x) + normalised(shortcut)
@@ -72,7 +99,7 @@ def norm_act(x: Normed, shortcut: Normed | None) -> Activation:
     return Activation(out, None if shortcut is None else mask_of(out))
 
 
-@kernel_op("norm")
+@kernel_op(lambda: _kernels().gate_grad)
 def gate_grad(grad: Tensor, gate: Gate) -> Gated:
     """Takes `grad` back through the ReLU of `gate`."""
     if gate.mask is not None:
@@ -91,7 +118,7 @@ def gated(grad: Tensor, gate: Gate) -> Gated:
     return Gated(grad) if gate.mask is None and gate.raw is None else gate_grad(grad, gate)
 
 
-@kernel_op("norm")
+@kernel_op(lambda: _kernels().norm_input_grad)
 def norm_input_grad(grad: Tensor, x: Normed, d_affine: Tensor) -> Tensor:
     """The gradient of a norm's input, from `grad`, that of its output."""
     deviations, stats = _deviations(x)
@@ -161,3 +188,72 @@ class _NormAct(torch.autograd.Function):
         mask, x, stats = ctx.saved_tensors
         g, d_affine, _ = gate_grad(grad, Gate(mask, x, stats))
         return norm_input_grad(g, Normed(x, stats), d_affine), d_affine, None if mask is None else g, None
+
+
+def norm_terms(x: Normed) -> Normed:
+    """Normalising this adds up the magnitudes of the terms of normalising `x`."""
+    if x.stats is None:
+        return absolute(x)
+    stats = x.stats.abs()
+    stats[:, MEAN] = 0
+    return Normed(as_maps((as_rows(x.raw, len(stats)) - x.stats[:, None, MEAN]).abs(), x.raw), stats)
+
+
+def compare_stats(actual: Tensor, expected: Tensor, mean_terms: Tensor, variance_error: Tensor) -> Comparisons:
+    """All rows but SHIFT."""
+    yield close("the means", actual[:, MEAN], expected[:, MEAN], mean_terms)
+    error = OF_THE_RESULT * expected[:, VARIANCE] + variance_error
+    yield Comparison("the variances", actual[:, VARIANCE], expected[:, VARIANCE], error + OF_THE_TERMS * EPS)
+    share = OF_THE_RESULT + error * expected[:, INVERSE] ** 2
+    for name, row in ("the scales", SCALE), ("the inverse spreads", INVERSE):
+        yield Comparison(name, actual[:, row], expected[:, row], share * expected[:, row].abs())
+
+
+@norm_stats.checked_by
+def _check_norm_stats(stats: Tensor, x: Tensor, affine: Tensor) -> Comparisons:
+    expected = norm_stats.reference(*widened((x, affine)))
+    mean, spread = expected[:, MEAN].abs(), expected[:, VARIANCE].sqrt()
+    blur = 2.0**-20 * mean  # float32 holds a tile's mean to a few units of its last place
+    yield from compare_stats(stats, expected, mean + spread, blur * (2 * spread + blur))
+    yield Comparison("the shifts", stats[:, SHIFT], expected[:, SHIFT])
+
+
+def compare_activation(result: Activation, exact: Activation, terms: Activation, product: bool = False) -> Comparisons:
+    yield close("the output", result.out, exact.out, terms.out, product)
+    if result.mask is not None:
+        yield Comparison("the mask", result.mask, mask_of(result.out))
+
+
+@norm_act.checked_by
+def _check_norm_act(result: Activation, x: Normed, shortcut: Normed | None) -> Comparisons:
+    x, shortcut = widened((x, shortcut))
+    terms = norm_act.reference(norm_terms(x), shortcut and norm_terms(shortcut))
+    yield from compare_activation(result, norm_act.reference(x, shortcut), terms)
+
+
+def compare_relu_grad(result: Gated, exact: Tensor, terms: Tensor, gate: Gate, product: bool = True) -> Comparisons:
+    """`exact` and `terms` are the gradient's before the gate."""
+    gate = widened(gate)
+    comparison = close("the gradient", result.grad, gate_grad.reference(exact, gate).grad, terms, product)
+    if gate.mask is None and gate.raw is not None:  # an input within rounding of 0 may fall either way
+        x = Normed(gate.raw, gate.stats)
+        tied = as_maps(normalised(x).abs() < OF_THE_TERMS * normalised(norm_terms(x)), exact)
+        comparison = comparison._replace(allowed=comparison.allowed + 1.01 * tied * exact.abs())
+    yield comparison
+    norms = (result.d_affine, gate.raw, gate.stats), (result.shortcut_d_affine, gate.shortcut_raw, gate.shortcut_stats)
+    for d_affine, raw, stats in norms:
+        if d_affine is not None and raw is not None:
+            g, x = result.grad.double(), Normed(raw, stats)
+            yield close("dγ and dβ", d_affine, affine_grad(g, x), affine_grad(g.abs(), norm_terms(x)))
+
+
+@gate_grad.checked_by
+def _check_gate_grad(result: Gated, grad: Tensor, gate: Gate) -> Comparisons:
+    yield from compare_relu_grad(result, grad.double(), grad.double().abs(), gate, product=False)
+
+
+@norm_input_grad.checked_by
+def _check_norm_input_grad(result: Tensor, grad: Tensor, x: Normed, d_affine: Tensor) -> Comparisons:
+    grad, x, d_affine = widened((grad, x, d_affine))
+    terms = norm_input_grad.reference(grad.abs(), norm_terms(x), -d_affine.abs())
+    yield close("the gradient", result, norm_input_grad.reference(grad, x, d_affine), terms)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mid_fast.ops import native
-from mid_fast.ops.choice.bounds import Comparison
+from mid_fast.ops.autotune.tolerances import Comparison
 from mid_fast.ops.common import FLOATS, INTEGERS, Array, as_tensor, check, wide
 from mid_fast.ops.defining import define_op
 

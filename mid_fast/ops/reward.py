@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mid_fast.ops import native
-from mid_fast.ops.choice.bounds import Comparison
+from mid_fast.ops.autotune.tolerances import Comparison
 from mid_fast.ops.common import FLOATS, INTEGERS, check, exact_float32
 from mid_fast.ops.defining import define_op
 from mid_fast.ops.ranking import rank_metrics_reference

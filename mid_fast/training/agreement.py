@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mid_fast.kernels.bundles import uses_tf32
 from mid_fast.model.backbone import Block
-from mid_fast.ops.choice.dispatch import use_kernels
+from mid_fast.ops.autotune.dispatch import use_kernels
+from mid_fast.ops.bundles import uses_tf32
 from mid_fast.training.feed import Feed
 from mid_fast.training.objective import READINGS, Objective
 from mid_fast.training.routes import Route

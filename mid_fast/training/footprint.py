@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mid_fast.model.backends.eager import Eager
+from mid_fast.model.eager import Eager
 from mid_fast.runtime import hardware
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.config import Config

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 
 from mid_fast.data.batches import Batches
 from mid_fast.evaluation.results import Metrics
-from mid_fast.ops.choice.cache import fingerprint
-from mid_fast.ops.choice.dispatch import has_triton, use_kernels
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.cache import fingerprint
+from mid_fast.ops.autotune.dispatch import has_triton, use_kernels
 from mid_fast.runtime import processes
 from mid_fast.training.extra_losses import Loss
 from mid_fast.training.feed import Feed

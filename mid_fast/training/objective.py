@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mid_fast.model.agent import Agent
-from mid_fast.model.backends.base import Backend
+from mid_fast.model.backend import Backend
 from mid_fast.model.losses import NetworkLoss
 from mid_fast.model.network import Network
 from mid_fast.settings.config import Config

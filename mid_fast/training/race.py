@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from mid_fast.kernels.bundles import uses_tf32
-from mid_fast.model.backends.fused import Fused
-from mid_fast.ops.choice.cache import Choice
-from mid_fast.ops.choice.tuner import FAILED, LIBRARY
+from mid_fast.fused import Fused
+from mid_fast.ops.autotune.autotuner import FAILED, LIBRARY
+from mid_fast.ops.autotune.cache import Choice
+from mid_fast.ops.bundles import uses_tf32
 from mid_fast.runtime import processes
 from mid_fast.settings.config import NETWORK_SETTINGS
 from mid_fast.training.agreement import Probe
@@ -60,7 +60,7 @@ class Race:
         return tuner.choices
 
     def _compile_ahead(self, route: Route) -> None:
-        from mid_fast.kernels.compiling import compile_all, recorded_launches  # imports Triton
+        from mid_fast.ops.kernel_lib.compiling import compile_all, recorded_launches  # imports Triton
 
         log.info("Preparing the kernels. The first run on a card compiles, checks and times each one.")
         with recorded_launches() as launches, route.tuner.rehearsing():

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mid_fast.model.backends.base import Backend
-from mid_fast.model.backends.eager import Eager
-from mid_fast.model.backends.fused import Fused
-from mid_fast.ops.choice.dispatch import use_kernels, uses_triton
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.fused import Fused
+from mid_fast.model.backend import Backend
+from mid_fast.model.eager import Eager
+from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.dispatch import use_kernels, uses_triton
 from mid_fast.settings.groups import NetworkSettings
 
 

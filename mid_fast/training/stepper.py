@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mid_fast.ops.choice.dispatch import use_kernels
-from mid_fast.ops.choice.tuner import Tuner
+from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.dispatch import use_kernels
 from mid_fast.runtime import processes
 from mid_fast.runtime.hardware import training_dtype
 from mid_fast.runtime.torch_state import seed_generators

@@ -123,7 +123,7 @@ class Trainer:
                 raise UserError(f"{what}. {advice(self.config)}{other_way}") from None
 
     def _train(self, folder: Path, device: "torch.device") -> Metrics | None:
-        from mid_fast.ops.choice.dispatch import has_triton, use_kernels
+        from mid_fast.ops.autotune.dispatch import has_triton, use_kernels
         from mid_fast.training.footprint import refuse_too_large
         from mid_fast.training.journal import refuse_loss_names
         from mid_fast.training.loop import Loop

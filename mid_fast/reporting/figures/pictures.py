@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 
 from mid_fast import ops
 from mid_fast.model.agent import Agent
-from mid_fast.model.backends.eager import Eager
+from mid_fast.model.eager import Eager
 from mid_fast.model.network import normalised_images
 from mid_fast.reporting.figures.subject import EXAMPLES, GREEN, PAGE_WIDTH, RED, Subject, evenly
 from mid_fast.settings.modality import MODALITIES, PAIR

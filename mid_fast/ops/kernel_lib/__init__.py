@@ -1,0 +1,1 @@
+"""What the Triton kernels share: launching, tiles, GEMM main loops and reductions."""
