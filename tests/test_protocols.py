@@ -122,7 +122,7 @@ def test_regdb_counts_images_knows_people_by_folder_and_ties_in_list_order(tmp_p
     angles = {"Visible/3/c.bmp": 60, "Visible/9/a.bmp": 60, "Visible/9/b.bmp": 60, "Thermal/3/d.bmp": 0}
     result = scores(*at_angles(tmp_path, angles))["results"]["infrared_to_visible"]
     assert result["cmc"][:3] == [0, 0, 100]
-    assert picked(result, "mAP", "min_score") == [100 / 3, 0.5]
+    assert picked(result, "mAP") == [100 / 3]
 
 
 def test_draws(tmp_path):
@@ -146,16 +146,6 @@ def test_draws(tmp_path):
     (tmp_path / "cam4/0006/0003.jpg").unlink()
     with pytest.raises(UserError, match="expects 12 images in cam4/0006"):
         protocol_for(dataset, dataset.test())
-
-
-def test_one_percent_of_absent_people_pass_the_min_score(tmp_path, scores):
-    angles = {f"test/a/infrared/{i:03d}.png": 80 - i / 4 for i in range(200)} | {
-        "test/a/visible/0.png": 60,
-        "test/b/visible/0.png": 0,
-    }
-    threshold = scores(*at_angles(tmp_path, angles))["results"]["infrared_to_visible"]["min_score"]
-    assert np.cos(np.radians(80 - 197 / 4)) - 1e-6 < threshold < np.cos(np.radians(80 - 198 / 4))
-    assert threshold == pytest.approx(np.cos(np.radians(80 - 197 / 4)), abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,6 @@ def site(tmp_path_factory):
 def test_training_stores_the_calibration_that_a_search_can_use(site, tmp_path, capsys):
     run = train(site, tmp_path / "run", "--test_flip", "true")
     assert "--false-alarms 0.1 keeps" in capsys.readouterr().out
-    assert read_json(run / "metrics.json")["results"]["infrared_to_visible"]["min_score"] is None
     trained = SavedModel.load(run)
     replace(trained, calibration={}).save(run)
     evaluate.main(["--model", str(run), "--data", str(site), "--calibrate"])

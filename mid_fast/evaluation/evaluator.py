@@ -111,9 +111,6 @@ def score_features(
     rows = calibration.calibration_rows(protocol.samples)
     searched = features if unflipped is None else unflipped
     found = calibration.calibrate([protocol.samples[row] for row in rows], searched[rows])
-    if unflipped is not None:  # a search does not flip, so no threshold may come from these embeddings
-        for result in results.values():
-            result["min_score"] = result["min_score_keeps"] = None
     metrics = Metrics(
         results=results,
         dataset=dataset.name,

@@ -22,8 +22,6 @@ class Result(TypedDict):
     queries: int
     skipped: int
     gallery: int
-    min_score: float | None
-    min_score_keeps: float | None
     cmc: list[float]
 
 

@@ -15,7 +15,6 @@ from mid_fast.ops import rank_metrics
 from mid_fast.ops.common import exact_float32, inner_products
 from mid_fast.runtime.errors import UserError
 
-FALSE_MATCH_RATE = 0.01
 _SAME = 1e-7  # a squared distance that float32 cosines cannot tell from 0
 _SCORES_AT_ONCE = 1 << 22  # 16 MB: a block stays in the cache for all the trials that read it
 
@@ -80,7 +79,7 @@ def _refuse_collapsed(setting: Setting, features: Tensor, ids: Tensor) -> None:
 def _rank_group(
     members: list[tuple[Setting, int]], features: Tensor, ids: Tensor, rerank: bool
 ) -> Iterator[tuple[Setting, int, Tensor]]:
-    """For each block and trial, (5, queries): AP, INP, first rank, and the best stranger's and match's cosines."""
+    """For each block and trial, (3, queries): AP, INP and first rank."""
     trials = [setting.trials[number] for setting, number in members]
     used = np.unique(np.concatenate([trial.gallery for trial in trials]))
     places = [torch.from_numpy(used.searchsorted(trial.gallery)).to(ids.device) for trial in trials]
@@ -91,9 +90,6 @@ def _rank_group(
 
     for rows in queries.split(height):
         cosines = inner_products(features[rows], gallery)
-        # (gallery, queries), so that each trial's maximum reads whole rows.
-        same = ids[rows, None] == ids[columns]
-        strangers, (query, match) = cosines.masked_fill(same, -torch.inf).T.contiguous(), same.nonzero().T
         for (setting, number), place in zip(members, places, strict=True):
             scores = next(reranked) if reranked else cosines.gather(1, place.expand(len(rows), -1))
             cameras = None if setting.cameras is None else torch.from_numpy(setting.cameras).to(ids.device)
@@ -106,25 +102,17 @@ def _rank_group(
                 gallery_cameras=None if cameras is None else cameras[columns[place]],
                 drop_whole_camera=setting.drop_whole_camera,
             )
-            drawn = torch.isin(match, place)
-            true = cosines.new_full((len(rows),), -torch.inf).scatter_reduce_(
-                0, query[drawn], cosines[query, match][drawn], "amax"
-            )
-            yield setting, number, torch.stack([*metrics, strangers.index_select(0, place).amax(0), true])
+            yield setting, number, torch.stack(list(metrics))
 
 
 def _summary(setting: Setting, outcomes: list[Tensor]) -> Result:
     values, curves, skipped = [], [], []
-    arrays = [outcome.cpu().numpy() for outcome in outcomes]
-    for ap, inp, first_rank, *_ in arrays:
+    for ap, inp, first_rank in (outcome.cpu().numpy() for outcome in outcomes):
         means = means_over_queries(ap, inp, first_rank.astype(np.int64), RANKS[-1])
         values.append([*(means.cmc[rank - 1] for rank in RANKS), means.ap, means.inp])
         curves.append(means.cmc)
         skipped.append(means.skipped)
 
-    strangers = np.sort(np.concatenate([outcome[3] for outcome in arrays]))[::-1]
-    threshold = np.nextafter(strangers[int(FALSE_MATCH_RATE * len(strangers))], np.float32(2))
-    true = np.concatenate([outcome[4][outcome[2] != 0] for outcome in arrays])
     percent = 100 * np.array(values)
     rank1, rank5, rank10, rank20, mean_ap, mean_inp = percent.mean(0).tolist()
     return {
@@ -140,7 +128,5 @@ def _summary(setting: Setting, outcomes: list[Tensor]) -> Result:
         "queries": len(setting.trials[0].queries),
         "skipped": max(skipped),  # every trial draws from the same folders, and so skips the same queries
         "gallery": len(setting.trials[0].gallery),
-        "min_score": float(threshold) if threshold > -2 else None,  # a gallery of one person has no stranger
-        "min_score_keeps": 100 * float((true >= threshold).mean()) if threshold > -2 else None,
         "cmc": (100 * np.mean(curves, 0)).round(4).tolist(),
     }
