@@ -15,14 +15,14 @@ import torch.nn.functional as F
 from mid_fast import MACDConv2d, ops
 from mid_fast.model.backbone import Stem
 from mid_fast.model.eager import Eager
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 from mid_fast.ops.gem import FLOOR, gem_forward
 from mid_fast.ops.images import augment_images, mix_regions
 from mid_fast.ops.losses import identity_terms, triplet_terms
 from mid_fast.ops.perceptron import perceptron
 from mid_fast.settings.modality import PAIR
 from mid_fast.settings.recipes import override_settings
-from mid_fast.training.routes import Route
+from mid_fast.training.autotune import Plan
 from support.workload import noise_stepper
 
 _AS_PRINTED_BASES = {name: n for name, n in override_settings(["as_printed"]).items() if name.endswith("bases")}
@@ -74,7 +74,9 @@ def baseline_stepper(name, config, device, compiler="inductor"):
     backend = Literal() if name == "literal" else Stock()
     if name == "literal":
         config = replace(config, precision="float32", graph=False, **_AS_PRINTED_BASES)
-    stepper = noise_stepper(replace(config, kernels="library"), device, route=Route(lambda: backend, Tuner("library")))
+    stepper = noise_stepper(
+        replace(config, kernels="library"), device, plan=Plan(lambda: backend, Autotuner("library"))
+    )
     if name == "stock-compiled":
         backend.augment = torch.compile(backend.augment, backend=compiler)
         stepper.objective.compile(backend=compiler)

@@ -16,7 +16,7 @@ from mid_fast import ops
 from mid_fast.fused import Fused
 from mid_fast.ops.kernel_lib.compiling import Buffer, recorded_launches
 from mid_fast.settings.config import Config
-from mid_fast.training.routes import Route
+from mid_fast.training.autotune import Plan
 from support.launches import OneTiling, arguments, kernel_name, most_tilings
 from support.machine_code import compile_for, machine_code
 from support.workload import noise_stepper
@@ -39,7 +39,7 @@ def launches_in(tuner, precisions):
         for backbone in "resnet50", "resnet18":
             for precision in precisions:
                 config = Config(backbone=backbone, identities=2, instances=2, precision=precision)
-                noise_stepper(config, classes=4, route=Route(Fused, tuner)).step(0)
+                noise_stepper(config, classes=4, plan=Plan(Fused, tuner)).train_step(0)
         public_ops()
     return launches
 

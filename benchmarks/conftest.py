@@ -68,7 +68,7 @@ def measure(benchmark, graphs):
         timed, repeats = function, 1
         if device.type == "cuda" and graph:
             repeats = 20
-            (replay,) = graphs.enter_context(captured(lambda: deque((function() for _ in range(repeats)), 0)))
+            (replay,) = graphs.enter_context(captured(lambda _: deque((function() for _ in range(repeats)), 0)))
 
             def timed():
                 replay()

@@ -22,11 +22,11 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks.products import work_of
 from benchmarks.step import TINY
 from mid_fast.fused import Fused
-from mid_fast.ops.autotune.autotuner import Tuner, signature
+from mid_fast.ops.autotune.autotuner import Autotuner, signature
 from mid_fast.ops.kernel_lib import hints
 from mid_fast.ops.kernel_lib.compiling import Buffer, recorded_launches
 from mid_fast.settings.config import Config
-from mid_fast.training.routes import Route
+from mid_fast.training.autotune import Plan
 from support.launches import OneTiling, arguments, kernel_name
 from support.machine_code import compile_for, machine_code
 from support.workload import noise_stepper
@@ -112,9 +112,9 @@ class EveryTiling(OneTiling):
         super().__init__(0)
         self.calls = {}
 
-    def call(self, contest, args):
-        tilings = self.calls[signature(contest.name, args)] = []
-        for tiling in contest.tilings:
+    def call(self, candidates, args):
+        tilings = self.calls[signature(candidates.name, args)] = []
+        for tiling in candidates.tilings:
             with recorded_launches() as launches, hints.ignored():
                 result = tiling(*args)
             tilings.append(launches)
@@ -155,7 +155,7 @@ def _costs(launches):
 
 def _cheapest_tilings(config):
     """As a tuner's choices. Of tilings that take the same time, the one with the least L2 traffic."""
-    noise_stepper(config, route=Route(Fused, tuner := EveryTiling())).step(0)
+    noise_stepper(config, plan=Plan(Fused, tuner := EveryTiling())).train_step(0)
     costs = _costs([launch for tilings in tuner.calls.values() for tiling in tilings for launch in tiling])
 
     def price(tiling):
@@ -167,11 +167,11 @@ def _cheapest_tilings(config):
 def count(config):
     """The cost of every launch of a step."""
     compile_for(90)
-    tuner = Tuner("custom")
+    tuner = Autotuner("custom")
     tuner.choices, tuner.on_cpu = _cheapest_tilings(config), True
-    stepper = noise_stepper(config, route=Route(Fused, tuner))
+    stepper = noise_stepper(config, plan=Plan(Fused, tuner))
     with recorded_launches() as launches, TorchLaunches() as others:
-        stepper.step(0)
+        stepper.train_step(0)
     return [*_costs(launches).values(), *others.costs]
 
 

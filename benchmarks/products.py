@@ -46,7 +46,7 @@ def work_of(kind, named, grid):
             flops, operands = 2 * _elements(named["left"]) * (named["N"] + 1), (named["left"], named["right"])
             depth = (named["blocks"].N + 16) * step
             return Work(flops, trips_over_pixels, operands, f"{named['M']}×{named['N']}", depth=depth)
-        case "lower_with_moments":
+        case "centre_with_moments":
             flops = 2 * _elements(named["result"].x) * named["C"]
             return Work(flops, trips_over_pixels, (named["x"].raw,), str(named["C"]), loaded=named["C"] * step)
         case "gram_join":
@@ -56,13 +56,13 @@ def work_of(kind, named, grid):
         case "gram_input_grad":
             operands = map(named.get, ("grad", "x", "filters", "correction"))
             return _sum_of_gemms(named, named["out"], [named["N"], named["K"]], *operands)
-        case "seam_forward":
+        case "cross_block_forward":
             filters = named["main"].filters, named["shortcut"].filters, named["filters"]
             sides = named["NARROW"] + named["SHORTCUT"] * bool(filters[1]) + named["NEXT"]
             flops, columns = 2 * _elements(named["result"].out) * sides, named["blocks"].N
             work = Work(flops, ceil(named["WIDE"] / columns), filters, f"{named['WIDE']}→{named['NEXT']}")
             return work._replace(depth=columns * sides, loaded=columns * sides)
-        case "seam_grad":
+        case "cross_block_grad":
             sides = 2 * shape.COUT + named["NARROW"] + named["SHORTCUT"]
             flops = 2 * _elements(named["out"]) * (sides + 1)
             work = Work(flops, trips_over_pixels, (named["d_y"], named["x"], named["z"]), f"{shape.CIN}→{shape.COUT}")

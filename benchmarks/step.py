@@ -37,7 +37,7 @@ def _stepper(name, settings, tiny):
 def _seconds_a_step(stepper, steps):
     start = time.perf_counter()
     for number in range(steps):
-        stepper.step(number)
+        stepper.train_step(number)
     stepper.totals.cpu()
     return (time.perf_counter() - start) / steps
 
@@ -71,11 +71,11 @@ def time_contender(name, shape, profile=False, tiny=False):
     peak = hardware.peak_memory(stepper.device)
     if gpu:  # a replay allocates nothing, so this is one more step, launch by launch
         torch.cuda.reset_peak_memory_stats()
-        stepper.compute(stepper.route)
+        stepper.forward_backward(stepper.plan)
         peak = torch.cuda.max_memory_allocated()
     return {
         "contender": name,
-        "backend": type(stepper.route.backend()).__name__,
+        "backend": type(stepper.plan.backend()).__name__,
         "ms a step": round(1000 * statistics.median(times), 2),
         "peak GiB": round(peak / 2**30, 2),
         "s to first step's end": round(ready, 1),

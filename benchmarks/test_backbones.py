@@ -28,7 +28,7 @@ def test_a_decomposed_step(name, norm, device, note):
     for number in range(6):  # on a GPU, the first checks and times the kernels
         for stepper, seconds in zip(steppers, times, strict=True):
             started = time.perf_counter()
-            stepper.step(number)
+            stepper.train_step(number)
             stepper.totals.cpu()
             seconds.append(time.perf_counter() - started)
     decomposed, plain = (1000 * statistics.median(seconds[1:]) for seconds in times)

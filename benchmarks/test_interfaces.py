@@ -124,7 +124,7 @@ def test_training(site, note):
     loop, with_extra = (Loop(Run(config, site.run, torch.device("cpu")), losses) for losses in (None, extra))
 
     def steps(loop):
-        return lambda: [loop.stepper.step(number) for number in range(config.steps_per_epoch)]
+        return lambda: [loop.stepper.train_step(number) for number in range(config.steps_per_epoch)]
 
     with timing_table(site.title, note) as row:
         start = "from mid_fast.training.run import *; from mid_fast.training.loop import Loop; "

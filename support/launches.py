@@ -2,23 +2,23 @@
 
 from torch.utils._pytree import tree_map
 
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 from mid_fast.ops.autotune.dispatch import KERNEL_OPS
 
 
-class OneTiling(Tuner):
+class OneTiling(Autotuner):
     """Sends every op to its launcher, CPU tensors too, in the tiling of that index or else in its last."""
 
     def __init__(self, index):
         super().__init__("custom")
         self.index, self.on_cpu = index, True
 
-    def call(self, contest, args):
-        return contest.tilings[min(self.index, len(contest.tilings) - 1)](*args)
+    def call(self, candidates, args):
+        return candidates.tilings[min(self.index, len(candidates.tilings) - 1)](*args)
 
 
 def most_tilings():
-    return max(len(op.contest.tilings) for op in KERNEL_OPS.values())
+    return max(len(op.candidates.tilings) for op in KERNEL_OPS.values())
 
 
 def kernel_name(launch):

@@ -9,11 +9,11 @@ from mid_fast.data.batches import Batches
 from mid_fast.data.layouts import Sample
 from mid_fast.model.network import Network
 from mid_fast.model.saved import SavedModel
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.feed import Feed
 from mid_fast.training.start import new_objective
-from mid_fast.training.stepper import Stepper
+from mid_fast.training.step import Stepper
 
 
 class NoiseStore:
@@ -36,10 +36,10 @@ def noise_feed(config, device, classes=395):
     return Feed(Batches.from_store(NoiseStore(config.size), samples, config, torch.device(device))), samples
 
 
-def noise_stepper(config, device="cpu", classes=395, route=None, losses=None):
+def noise_stepper(config, device="cpu", classes=395, plan=None, losses=None):
     """On a GPU, step inside `with stepper.prepared()`."""
     feed, samples = noise_feed(config, device, classes)
-    return Stepper(new_objective(config, samples), feed, Tuner(config.kernels), route, losses)
+    return Stepper(new_objective(config, samples), feed, Autotuner(config.kernels), plan, losses)
 
 
 def untrained_model(config):

@@ -247,7 +247,7 @@ def test_under_custom_a_timm_step_launches_only_kernels_that_were_checked(timm, 
     settings = {"backbone": "timm/test_resnet", "blocks": (1, 1), "n_d": 1, "identities": 2, "instances": 1}
     stepper = noise_stepper(tiny_config(**settings, kernels="custom", graph=False), triton_gpu, classes=4)
     with stepper.prepared(), pytest.importorskip("mid_fast.ops.kernel_lib.compiling").recorded_launches() as launches:
-        stepper.step(0)
+        stepper.train_step(0)
     checked = {key.partition("(")[0] for key, choice in stepper.tuner.choices.items() if isinstance(choice, int)}
     launched = set(map(kernel_name, launches)) - {"add_parts"}  # which is checked as part of the ops that it ends
     assert {"conv_forward", "fold_filters", "gem_forward", "augment_images"} <= launched <= checked

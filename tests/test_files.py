@@ -84,7 +84,7 @@ def test_an_extension_that_fails_keeps_the_runs_scores(run, people, tmp_path, mo
 
     copy = shutil.copytree(run, tmp_path / "run")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="luck"):
-        patch.setattr("mid_fast.training.stepper.Stepper.step", fail)
+        patch.setattr("mid_fast.training.step.Stepper.train_step", fail)
         train(people, copy, "--resume", "--epochs", 3)
     assert all((copy / name).read_bytes() == (run / name).read_bytes() for name in ("metrics.json", "report.html"))
     assert read_json(train(people, copy, "--resume", "--epochs", 3) / "metrics.json")["epoch"] == 3

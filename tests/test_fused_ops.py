@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from mid_fast import ops
 from mid_fast.fused.ops import gram
-from mid_fast.ops.bundles import Gate, Normed, Term, Window
+from mid_fast.ops.bundles import Normed, ReluBackward, Term, Window
 from mid_fast.ops.conv import conv_forward
 from mid_fast.ops.norm import norm_act
 from tests.helpers import (
@@ -94,13 +94,13 @@ def test_a_gram_norm_is_accurate_on_a_near_constant_input_with_a_large_mean(stri
     grad = torch.randn(expected[0].shape, generator=torch.Generator().manual_seed(1)).bfloat16().float()
     x, weight, affine, grad = (tensor.to(kernel_device) for tensor in (x, weight, affine, grad))
 
-    lowered = gram.lower(Normed(x), stride, 2)
-    moments = gram.pixel_moments(lowered.x, lowered.x, 2)
-    folded = gram.gram_norm(lowered, moments, weight, affine)
-    out = gram.gram_join(Term(lowered.x, folded.filters, folded.stats), Term(torch.zeros_like(grad))).out
-    cross = gram.pixel_moments(grad, lowered.x, 2)
-    d_weight, d_affine, feedback = gram.gram_norm_grad(cross, moments.sums, weight, folded, gram.group_pixels(lowered))
-    d_x = gram.gram_input_grad(grad, lowered.x, folded.filters, feedback @ folded.filters, Gate()).grad
+    centred = gram.centre(Normed(x), stride, 2)
+    moments = gram.pixel_moments(centred.x, centred.x, 2)
+    folded = gram.gram_norm(centred, moments, weight, affine)
+    out = gram.gram_join(Term(centred.x, folded.filters, folded.stats), Term(torch.zeros_like(grad))).out
+    cross = gram.pixel_moments(grad, centred.x, 2)
+    d_weight, d_affine, feedback = gram.gram_norm_grad(cross, moments.sums, weight, folded, gram.group_pixels(centred))
+    d_x = gram.gram_input_grad(grad, centred.x, folded.filters, feedback @ folded.filters, ReluBackward()).grad
     for actual, right in zip((out, d_x, d_weight, d_affine), (expected[0].relu(), *expected[1:]), strict=True):
         torch.testing.assert_close(
             actual.cpu().double(), right, rtol=2e-4, atol=2e-4 * right.abs().median().item() + 1e-5

@@ -32,7 +32,7 @@ def test_exact_float32_leaves_every_switch_inheriting_as_it_did(setting):
 
 def test_a_gpu_that_torch_cannot_use_is_never_passed_over_in_silence(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(hardware, "_CARDS", tmp_path)
+    monkeypatch.setattr(hardware, "_GPUS", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert hardware.pick_device().type == "cpu"
     (tmp_path / "0000:01:00.0").mkdir()

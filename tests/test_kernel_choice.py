@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from mid_fast.ops import native, ranking, reward
 from mid_fast.ops.autotune import cache, dispatch
-from mid_fast.ops.autotune.autotuner import Contest, Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner, Candidates
 from mid_fast.ops.autotune.tolerances import close
 from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError
@@ -28,7 +28,7 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MID_FAST_CACHE", str(tmp_path))
 
 
-def contest(mode, library_time, tile_times, factor=2):
+def candidates(mode, library_time, tile_times, factor=2):
     """Calls a doubling op, and returns the tuner, what ran last and how many timings were made."""
     ran, timed = [], []
 
@@ -47,20 +47,20 @@ def contest(mode, library_time, tile_times, factor=2):
         timed.append(call())
         return ran[-1][1]
 
-    tuner, tilings = Tuner(mode, clock), [partial(kernel, seconds=seconds) for seconds in tile_times]
-    assert tuner.call(Contest("double", double, tilings, check), (torch.ones(3),)).tolist() == [2, 2, 2]
+    tuner, tilings = Autotuner(mode, clock), [partial(kernel, seconds=seconds) for seconds in tile_times]
+    assert tuner.call(Candidates("double", double, tilings, check), (torch.ones(3),)).tolist() == [2, 2, 2]
     return tuner, ran[-1], len(timed)
 
 
 def test_the_fastest_is_kept_and_remembered():
-    assert contest("auto", 2, [3, 1])[1:] == (("triton", 1), 3)
-    assert contest("auto", 2, [3, 1])[1:] == (("triton", 1), 0)
+    assert candidates("auto", 2, [3, 1])[1:] == (("triton", 1), 3)
+    assert candidates("auto", 2, [3, 1])[1:] == (("triton", 1), 0)
 
 
 def test_choices_made_with_tf32_do_not_serve_without_it():
-    assert contest("auto", 2, [1])[2] == 2
+    assert candidates("auto", 2, [1])[2] == 2
     with exact_float32(torch.device("cuda")):
-        assert contest("auto", 2, [1])[2] == 2
+        assert candidates("auto", 2, [1])[2] == 2
 
 
 def test_parallel_jobs_keep_each_others_choices():
@@ -72,18 +72,18 @@ def test_parallel_jobs_keep_each_others_choices():
 
 
 def test_auto_prefers_a_faster_library_and_custom_does_not():
-    assert contest("auto", 1, [3, 2])[1] == ("library", 1)
-    assert contest("custom", 1, [3, 2])[1] == ("triton", 2)
+    assert candidates("auto", 1, [3, 2])[1] == ("library", 1)
+    assert candidates("custom", 1, [3, 2])[1] == ("triton", 2)
 
 
 @pytest.mark.parametrize("factor", [2.02, float("nan"), None])
 def test_a_wrong_or_broken_kernel_is_reported_and_not_used(factor, caplog):
-    tuner, ran, _ = contest("auto", 5, [1], factor)
+    tuner, ran, _ = candidates("auto", 5, [1], factor)
     assert ran[0] == "library"
     assert "KERNEL CHECK FAILED" in caplog.text
     assert "1 failed" in tuner.summary()
     with pytest.raises(UserError, match="kernel check failed for double"):
-        contest("custom", 5, [1], factor)
+        candidates("custom", 5, [1], factor)
 
 
 def test_a_build_that_cannot_run_cuda_says_so(caplog, monkeypatch):

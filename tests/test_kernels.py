@@ -16,7 +16,7 @@ from mid_fast.fused import Fused
 from mid_fast.ops.autotune.autotuner import signature
 from mid_fast.ops.autotune.dispatch import KERNEL_OPS
 from mid_fast.ops.autotune.tolerances import first_fault
-from mid_fast.ops.bundles import Bypass, Gate, Term, Window
+from mid_fast.ops.bundles import Bypass, ReluBackward, Term, Window
 from mid_fast.ops.common import exact_float32
 from mid_fast.training.objective import Objective
 from support.launches import arguments
@@ -43,7 +43,7 @@ class Calls(TorchDispatchMode):
             bundled = KERNEL_OPS[name].schema.bundle_arguments(tree_map_only(torch.Tensor, torch.detach, args))
             key = signature(name, tree_map_only(torch.Tensor, lambda t: t[:1], bundled))
             self.by_op[name].setdefault(key, bundled)
-            if name == "lower_with_moments":  # the step reaches `lower` only through it
+            if name == "centre_with_moments":  # the step reaches `centre` only through it
                 with self:
                     return KERNEL_OPS[name].reference(*bundled)
         return op(*args, **(kwargs or {}))
@@ -69,14 +69,14 @@ def calls(dtype):
 def test_every_tiling_passes_its_check(name, dtype, triton_device):
     if dtype == torch.bfloat16 and triton_device.type == "cpu":
         pytest.skip("Triton's interpreter has no true bfloat16")
-    contest = KERNEL_OPS[name].contest
+    candidates = KERNEL_OPS[name].candidates
     suitable = [args for args in calls(dtype)[name] if KERNEL_OPS[name].has_kernel(*args)]
     assert suitable
     for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), suitable):
-        for tiling in contest.distinct_tilings(args).values():
+        for tiling in candidates.distinct_tilings(args).values():
             result = tiling(*args)
-            assert first_fault(contest.check, result, args) is None, signature(name, args)
-            assert layout(result) == layout(contest.reference(*args))
+            assert first_fault(candidates.check, result, args) is None, signature(name, args)
+            assert layout(result) == layout(candidates.reference(*args))
 
 
 @pytest.mark.gpu
@@ -91,11 +91,11 @@ def test_the_largest_tiles_of_a_split_sum(inputs, outputs, tile, triton_gpu, mon
     moments = (grad, x.repeat(1, 9, 1, 1) if tile[1] == 256 else x, 1)
     filter_grad = (grad, x, Window(3, 1, 1) if tile[1] == 256 else Window(1), 1)
     for name, args in ("pixel_moments", moments), ("conv_filter_grad", filter_grad):
-        contest = KERNEL_OPS[name].contest
+        candidates = KERNEL_OPS[name].candidates
         with pytest.importorskip("mid_fast.ops.kernel_lib.compiling").recorded_launches() as launches:
-            contest.tilings[-1](*args)
+            candidates.tilings[-1](*args)
         assert arguments(launches[0])["blocks"][:2] == tile and len(launches) == 2
-        assert first_fault(contest.check, contest.tilings[-1](*args), args) is None
+        assert first_fault(candidates.check, candidates.tilings[-1](*args), args) is None
 
 
 @pytest.mark.h100
@@ -108,15 +108,15 @@ def test_an_epilogue_in_halves_where_the_channels_end_at_a_half(count, triton_de
     stats = ops.norm.norm_stats(wide, random(1, 2, count).float())
     term, filters = Term(x, random(1, count, 16), stats), random(1, 16, 3, 3, count)
     cases = [("gram_join", (term, shortcut)) for shortcut in (term, Term(wide))]
-    for gate in Gate(None, wide, stats), Gate(ops.norm.mask_of(wide)):
-        cases.append(("conv_input_grad", (x, filters, Window(3, 1, 1), [5, 4], Bypass(), gate)))
+    for relu_bwd in ReluBackward(None, wide, stats), ReluBackward(ops.norm.mask_of(wide)):
+        cases.append(("conv_input_grad", (x, filters, Window(3, 1, 1), [5, 4], Bypass(), relu_bwd)))
     for name, args in cases:
-        for tiling in KERNEL_OPS[name].contest.tilings:
-            assert first_fault(KERNEL_OPS[name].contest.check, tiling(*args), args) is None
+        for tiling in KERNEL_OPS[name].candidates.tilings:
+            assert first_fault(KERNEL_OPS[name].candidates.check, tiling(*args), args) is None
 
 
-PRODUCTS = """conv_forward conv_input_grad conv_filter_grad pixel_moments lower_with_moments gram_join gram_input_grad
-    seam_forward seam_grad"""
+PRODUCTS = """conv_forward conv_input_grad conv_filter_grad pixel_moments centre_with_moments gram_join gram_input_grad
+    cross_block_forward cross_block_grad"""
 
 
 @pytest.mark.parametrize("name", PRODUCTS.split())
@@ -132,7 +132,7 @@ def test_a_product_with_64_bit_offsets(name, triton_device, monkeypatch):
     suitable = [args for args in calls(torch.float16)[name] if op.has_kernel(*args)][-3:]
     for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), suitable):
         with pytest.importorskip("mid_fast.ops.kernel_lib.launching").diverted(note_and_run):
-            assert first_fault(op.contest.check, op.contest.tilings[0](*args), args) is None
+            assert first_fault(op.candidates.check, op.candidates.tilings[0](*args), args) is None
     assert len(widths) == 1 and "int64" in widths.pop()
 
 
@@ -143,10 +143,10 @@ def test_a_convolution_reaches_the_end_of_maps_beyond_32_bits(triton_gpu):
         pytest.skip("needs 12 GiB of free memory")
     x = torch.zeros(520, 256, 256, 64, dtype=torch.float16, device="cuda").permute(0, 3, 1, 2)
     filters, last = torch.randn(1, 64, 3, 3, 64).to(x) / 24, x[-1:].normal_()
-    contest, window = KERNEL_OPS["conv_forward"].contest, Window(3, 1, 1)
-    result = contest.tilings[0](x, filters, None, window)
+    candidates, window = KERNEL_OPS["conv_forward"].candidates, Window(3, 1, 1)
+    result = candidates.tilings[0](x, filters, None, window)
     assert x.numel() > 2**31 and not result.raw[0].any()
-    assert first_fault(contest.check, result._replace(raw=result.raw[-1:]), (last, filters, None, window)) is None
+    assert first_fault(candidates.check, result._replace(raw=result.raw[-1:]), (last, filters, None, window)) is None
 
 
 def layout(result):
@@ -184,8 +184,8 @@ ROUND_MIDWAY = {
     "gram_join",
     "gram_input_grad",
     "norm_pool_grad",
-    "seam_forward",
-    "seam_grad",
+    "cross_block_forward",
+    "cross_block_grad",
 }
 RIGHT_RESULTS = [(name, torch.float32) for name in KERNEL_OPS]
 RIGHT_RESULTS += [(name, torch.bfloat16) for name in KERNEL_OPS if name not in ROUND_MIDWAY]
@@ -193,7 +193,7 @@ RIGHT_RESULTS += [(name, torch.bfloat16) for name in KERNEL_OPS if name not in R
 
 @pytest.mark.parametrize(("name", "dtype"), RIGHT_RESULTS, ids=str)
 def test_a_check_finds_one_wrong_value_in_any_output(name, dtype):
-    check = KERNEL_OPS[name].contest.check
+    check = KERNEL_OPS[name].candidates.check
     for args in calls(dtype)[name][:3]:
         with ops.use_kernels("library"):
             result = KERNEL_OPS[name].reference(*args)
@@ -213,11 +213,11 @@ def test_a_float32_stem_may_truncate_to_tf32_only_where_that_is_switched_on():
     x, window = torch.rand(4, 3, 96, 48) + 1, Window(7, 2, 3)  # a large mean, which the gradient's terms cancel
     grad = torch.randn(4, 8, 48, 24)
     args = grad - grad.mean((0, 2, 3), keepdim=True), x, window, 1
-    contest = KERNEL_OPS["conv_filter_grad"].contest
-    result = contest.reference(*map(truncated_to_tf32, args[:2]), *args[2:])
-    assert first_fault(contest.check, result, args) is None
+    candidates = KERNEL_OPS["conv_filter_grad"].candidates
+    result = candidates.reference(*map(truncated_to_tf32, args[:2]), *args[2:])
+    assert first_fault(candidates.check, result, args) is None
     with exact_float32(torch.device("cuda")):
-        assert first_fault(contest.check, result, args)
+        assert first_fault(candidates.check, result, args)
 
 
 @pytest.mark.parametrize("name", KERNEL_OPS)

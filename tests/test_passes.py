@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from mid_fast import ops
 from mid_fast.fused.ops.stem import norm_pool
 from mid_fast.fused.passes import Passes
-from mid_fast.ops.bundles import Bypass, Gate, Window
+from mid_fast.ops.bundles import Bypass, ReluBackward, Window
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
 from mid_fast.ops.kernel_lib import hints
 from mid_fast.ops.norm import norm_stats
@@ -39,11 +39,11 @@ def test_two_passes_give_what_one_would_whichever_kernels_each_takes(on_triton, 
 def test_merged_sums_take_one_launch_and_give_the_same_bits(triton_device):
     x, grad = torch.randn(2, 4, 16, 24, 12).to(triton_device)
     filters = torch.randn(1, 16, 1, 1, 16).to(triton_device)
-    gate, names = Gate(None, x, norm_stats(x, torch.randn(2, 2, 16).to(x))), []
+    relu_bwd, names = ReluBackward(None, x, norm_stats(x, torch.randn(2, 2, 16).to(x))), []
 
     def both_gradients():
-        gated = conv_input_grad(grad, filters, Window(1), [24, 12], Bypass(), gate)
-        return gated.grad, gated.d_affine, conv_filter_grad(grad, x, Window(1), 1)
+        relu_grad = conv_input_grad(grad, filters, Window(1), [24, 12], Bypass(), relu_bwd)
+        return relu_grad.grad, relu_grad.d_affine, conv_filter_grad(grad, x, Window(1), 1)
 
     def note_and_run(launch):
         names.append(kernel_name(launch))

@@ -5,11 +5,9 @@ import torch
 
 from mid_fast.fused import Fused
 from mid_fast.model.eager import Eager
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 from mid_fast.runtime.errors import UserError
-from mid_fast.training.agreement import Probe
-from mid_fast.training.race import Race
-from mid_fast.training.routes import Route
+from mid_fast.training.autotune import Plan, StepAutotuner, StepCheck
 from support.workload import noise_stepper
 from tests.helpers import ROOT, python, tiny_config, without_interpreter
 
@@ -23,16 +21,16 @@ def empty_cache(tmp_path, monkeypatch):
 
 def race(clock, **settings):
     stepper = noise_stepper(tiny_config(backbone="resnet50", blocks=None, height=64, width=32, **settings), classes=6)
-    return Race(Probe(stepper.objective, stepper.feed, stepper.dtype, 1.0), clock)
+    return StepAutotuner(StepCheck(stepper.objective, stepper.feed, stepper.dtype, 1.0), clock)
 
 
 def winner(fused_seconds, library_seconds, mode="auto", **settings):
-    def clock(route):
-        return fused_seconds if route.backend is Fused else library_seconds
+    def clock(plan):
+        return fused_seconds if plan.backend is Fused else library_seconds
 
-    tuner = Tuner(mode)
+    tuner = Autotuner(mode)
     tuner.on_cpu = False  # the interpreter is too slow for these steps
-    return race(clock, **settings).winner(Route(Fused, tuner))
+    return race(clock, **settings).winner(Plan(Fused, tuner))
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
@@ -96,15 +94,15 @@ def graphs(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_a_gpus_start_leaves_the_state_as_it_was_and_an_error_releases_the_graph(precision, graphs):
-    tuner = Tuner("auto")
-    stepper = noise_stepper(tiny_config(backbone="resnet50", precision=precision), "cuda", 6, Route(Fused, tuner))
+    tuner = Autotuner("auto")
+    stepper = noise_stepper(tiny_config(backbone="resnet50", precision=precision), "cuda", 6, Plan(Fused, tuner))
     before, scale = {name: tensor.clone() for name, tensor in stepper.tensors().items()}, stepper.loss_scale()
     with pytest.raises(KeyboardInterrupt), stepper.prepared():
         assert [graph.held for graph in graphs] == [False, False, True]  # two were timed
         assert tuner.frozen and tuner.choices and "failed" not in tuner.choices.values()
         assert all(torch.equal(tensor, before[name]) for name, tensor in stepper.tensors().items())
         assert stepper.loss_scale() == scale
-        stepper.step(0)
+        stepper.train_step(0)
         assert not torch.equal(stepper.totals, before["totals"])
         raise KeyboardInterrupt
     assert not graphs[-1].held
@@ -116,13 +114,13 @@ from support.absent_gpu import AbsentGPU
 from mid_fast import ops
 from mid_fast.ops.kernel_lib.compiling import compile_all, recorded_launches
 from mid_fast.ops.kernel_lib.launching import Launch, diverted
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 
 def work():
     ops.macd_conv2d(torch.ones(2, 16, 5, 5).half(), torch.ones(2, 3, 3, 3), torch.ones(3, 16, 16), 1, 1)
 
 triton.runtime.driver.set_active(AbsentGPU(90))
-tuner = Tuner("custom", lambda call: 1)
+tuner = Autotuner("custom", lambda call: 1)
 tuner.on_cpu = True
 with ops.use_kernels(tuner):
     with recorded_launches() as launches, tuner.rehearsing():

@@ -9,13 +9,13 @@ import torch
 from mid_fast.data.batches import Batches
 from mid_fast.fused import Fused
 from mid_fast.model.eager import Eager
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 from mid_fast.settings.config import Config
+from mid_fast.training.autotune import Plan
 from mid_fast.training.checkpoint import load_checkpoint
 from mid_fast.training.feed import Feed
-from mid_fast.training.routes import Route
 from mid_fast.training.start import load_data, new_objective
-from mid_fast.training.stepper import Stepper
+from mid_fast.training.step import Stepper
 from tests.helpers import ROOT, log_of, read_json, train
 
 ROADSCENE = Path(os.environ.get("MID_FAST_ROADSCENE", ROOT.parent / "shared/roadscene"))
@@ -27,15 +27,15 @@ def losses(backend):
     network = {"weights": "random", "blocks": (2, 1), "channels": 8, "stripes": 3, "embedding": 64, "agent_channels": 8}
     batch = {"data": str(ROADSCENE), "height": 48, "width": 24, "pad": 1, "identities": 16, "instances": 1}
     config = Config(**network, **batch, lr=0.05, backbone_rate=0.004, warmup_epochs=0.1, precision="float32")
-    data, tuner, rows = load_data(config, Path()), Tuner("auto"), []
+    data, tuner, rows = load_data(config, Path()), Autotuner("auto"), []
     feed = Feed(Batches.from_store(data.store, data.train, config, torch.device("cpu")))
-    stepper = Stepper(new_objective(config, data.train), feed, tuner, Route(backend, tuner))
+    stepper = Stepper(new_objective(config, data.train), feed, tuner, Plan(backend, tuner))
     for number in range(100):
         feed.load(number)
         with torch.no_grad():
             eager = stepper.objective(*feed.inputs(torch.float32), Eager())[1]
         stepper.totals.zero_()
-        stepper.step(number)
+        stepper.train_step(number)
         rows.append([stepper.totals[:2].sum().item(), eager[:2].sum().item()])
     return torch.tensor(rows).T
 
@@ -69,7 +69,14 @@ def test_the_command_trains_through_the_fused_kernels_in_a_graph_and_resumes(tri
 
     (choices,) = load_checkpoint(resumed)[1].kernels.values()
     on_triton = {key.partition("(")[0] for key, choice in choices.items() if isinstance(choice, int)}
-    assert on_triton >= {"conv_forward", "seam_forward", "seam_grad", "gram_input_grad", "triplet_terms", "perceptron"}
+    assert on_triton >= {
+        "conv_forward",
+        "cross_block_forward",
+        "cross_block_grad",
+        "gram_input_grad",
+        "triplet_terms",
+        "perceptron",
+    }
     on_cpu = train(ROADSCENE, tmp_path / "cpu", *settings)
     ours, same, in_float32 = ([line["loss"] for line in log_of(run)] for run in (resumed, alone, on_cpu))
     assert ours == pytest.approx(same, rel=1e-6) and ours == pytest.approx(in_float32, rel=0.02)

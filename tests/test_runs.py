@@ -22,7 +22,7 @@ from mid_fast.model.saved import SavedModel
 from mid_fast.runtime import cli, tensorfile
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.run_folder import claim
-from mid_fast.training.health import Health
+from mid_fast.training.divergence import DivergenceCheck
 from support.trees import write_folders, write_image
 from support.workload import noise_stepper
 from tests.helpers import (
@@ -133,7 +133,7 @@ def test_a_whole_run_and_its_resume_on_each_device(device, people, tmp_path):
 
 def test_the_first_progress_line_has_a_loss_and_the_peak_memory(device, people, tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO", "mid_fast")
-    monkeypatch.setattr("mid_fast.training.journal._SECONDS_TO_FIRST_LINE", 0)
+    monkeypatch.setattr("mid_fast.training.logger._SECONDS_TO_FIRST_LINE", 0)
     for first_step, more in (1, ("--epochs", 1)), (4, ("--resume",)):
         train(people, tmp_path, "--device", device, "--kernels", "library", *more)
         assert re.search(rf"step {first_step}/\d: loss \d+\.\d+, .*\d GiB at most", caplog.text)
@@ -142,14 +142,14 @@ def test_the_first_progress_line_has_a_loss_and_the_peak_memory(device, people, 
 @pytest.mark.gpu
 def test_divergence_between_a_gpus_looks_is_found_late_and_never_saved():
     stepper = noise_stepper(tiny_config(), "cuda", classes=6)
-    health, checked_for_saving = Health(stepper, 0), Health(stepper, 0)
+    divergence, checked_for_saving = DivergenceCheck(stepper, 0), DivergenceCheck(stepper, 0)
     with pytest.raises(UserError, match="stopped being finite by step 50"):
         for step in range(1, 200):
             stepper.totals += math.nan if step == 30 else 1
-            health.after(step)
+            divergence.after(step)
             if step == 31:
                 with pytest.raises(UserError, match="stopped being finite by step 31"):
-                    checked_for_saving.vouch_for(step, stepper.tensors())
+                    checked_for_saving.check_state(step, stepper.tensors())
     assert step == 75  # it judges the copy that it asked for one look earlier, and so never waits for the newest step
 
 
@@ -230,7 +230,7 @@ def test_missing_weights_and_memory_say_what_to_do(people, tmp_path, monkeypatch
 
     with pytest.raises(SystemExit, match=r"GPU ran out.*--device cpu"):
         cli.run(run_out)
-    monkeypatch.setattr("mid_fast.training.stepper.Stepper.step", run_out)
+    monkeypatch.setattr("mid_fast.training.step.Stepper.train_step", run_out)
     with pytest.raises(UserError, match=r"GPU ran out of memory. Lower --instances \(now 5\)$"):
         train(people, tmp_path / "large", "--instances", 5)
 
@@ -254,7 +254,7 @@ def test_a_setting_that_cannot_fit_is_refused_by_name(setting, people, tmp_path)
 
 def test_a_piped_run_shows_its_speed_time_left_and_peak_memory(people, tmp_path, caplog, monkeypatch):
     caplog.set_level("INFO", "mid_fast")
-    monkeypatch.setattr("mid_fast.training.journal._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("mid_fast.training.logger._SECONDS_BETWEEN_LINES", 0)
     run = train(people, tmp_path)
     assert re.search(r"step 2/6: loss [\d.]+, [\d.]+ images/s, [\d.]+ GiB at most, \d+:\d\d left", caplog.text)
     assert re.search(r"epoch 1/2: .* GiB at most", caplog.text)

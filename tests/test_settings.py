@@ -148,6 +148,6 @@ def test_every_variant_takes_steps(name):
     stepper = noise_stepper(tiny_config(blocks=(1, 1, 1, 1), **VARIANTS[name]), classes=6)
     before = stepper.objective.network.head.projection.detach().clone()
     for number in range(2):
-        stepper.step(number)
+        stepper.train_step(number)
     assert stepper.totals.isfinite().all()
     assert (stepper.objective.network.head.projection != before).any()

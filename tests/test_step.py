@@ -13,13 +13,13 @@ from mid_fast.model.agent import Agent
 from mid_fast.model.eager import Eager
 from mid_fast.model.network import Network
 from mid_fast.model.pretrained import load_pretrained, torchvision_names
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 from mid_fast.ops.common import exact_float32
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED
-from mid_fast.training.optimisers import rate_factor
-from mid_fast.training.routes import Route, library_route
+from mid_fast.training.autotune import Plan, cudnn_plan
+from mid_fast.training.optimisers import lr_factor
 from support.workload import noise_stepper
 from tests.helpers import relative_error, tiny_config
 
@@ -27,11 +27,11 @@ from tests.helpers import relative_error, tiny_config
 def test_twenty_fused_steps_track_the_reference(device):
     """On a GPU, graphed Triton. On a CPU, the fused backend on its ops' plain versions: the interpreter is too slow."""
 
-    def twenty_steps(config, route):
-        stepper, losses = noise_stepper(config, device, 6, route), []
+    def twenty_steps(config, plan):
+        stepper, losses = noise_stepper(config, device, 6, plan), []
         with stepper.prepared():
             for number in range(20):
-                stepper.step(number)
+                stepper.train_step(number)
                 losses.append(stepper.totals[:2].sum().item())
                 stepper.totals.zero_()
         running = [tensor.flatten() for name, tensor in stepper.tensors().items() if "running" in name]
@@ -39,8 +39,8 @@ def test_twenty_fused_steps_track_the_reference(device):
 
     config = tiny_config(backbone="resnet50", lr=0.002)
     with exact_float32(device):
-        expected = twenty_steps(replace(config, graph=False), library_route())
-        actual = twenty_steps(config, Route(Fused, Tuner("custom" if device.type == "cuda" else "library")))
+        expected = twenty_steps(replace(config, graph=False), cudnn_plan())
+        actual = twenty_steps(config, Plan(Fused, Autotuner("custom" if device.type == "cuda" else "library")))
     torch.testing.assert_close(actual[0], expected[0], rtol=5e-3, atol=0)
     assert relative_error(actual[1], expected[1]) < 5e-3
 
@@ -54,16 +54,16 @@ class NoReading(TorchDispatchMode):
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_a_step_reads_nothing_back(precision, device, monkeypatch):
     config = tiny_config(backbone="resnet50", precision=precision, hold_actor=True, reward_margin=True, average=0.9)
-    stepper = noise_stepper(config, device, 6, Route(Fused, Tuner("auto")))
-    stepper.step(0)  # a GPU chooses its kernels
-    stepper.route.tuner.frozen = True
+    stepper = noise_stepper(config, device, 6, Plan(Fused, Autotuner("auto")))
+    stepper.train_step(0)  # a GPU chooses its kernels
+    stepper.plan.tuner.frozen = True
     for method in "tolist", "numpy", "cpu":
         monkeypatch.setattr(torch.Tensor, method, None)
     if device.type == "cuda":
         torch.cuda.set_sync_debug_mode("error")
     try:
         with NoReading():
-            stepper.step(0)
+            stepper.train_step(0)
     finally:
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
@@ -80,7 +80,7 @@ def test_capture_leaves_the_state_and_replays_advance():
         assert all(torch.equal(tensor.cpu(), fresh[name]) for name, tensor in stepper.tensors().items())
         for number in 0, 1, 0:
             stepper.totals.zero_()
-            stepper.step(number)
+            stepper.train_step(number)
             seen.append(stepper.totals.clone())
     assert relative_error(seen[1], seen[0]) > 10 * relative_error(seen[2], seen[0])
 
@@ -171,28 +171,26 @@ def test_a_held_actor_does_not_drift_without_reward(hold, monkeypatch):
     stepper = noise_stepper(tiny_config(hold_actor=hold, actor_anchor=0.01), classes=6)
     actor = stepper.objective.agent.actor
     start = torch.nn.utils.parameters_to_vector(actor.parameters())
-    stepper.step(0)
+    stepper.train_step(0)
     before = torch.nn.utils.parameters_to_vector(actor.parameters())
     monkeypatch.setattr(ops, "mixup_reward", lambda f, *args, **options: torch.zeros(len(f)))
     for number in range(1, 4):
-        stepper.step(number)
+        stepper.train_step(number)
     assert not torch.equal(start, before)
     assert torch.equal(before, torch.nn.utils.parameters_to_vector(actor.parameters())) == hold
 
 
 def test_schedules():
-    assert [rate_factor(Config(), step, 10) for step in (0, 99, 199, 200, 450)] == pytest.approx(
-        [0.01, 1, 1, 0.1, 0.01]
-    )
+    assert [lr_factor(Config(), step, 10) for step in (0, 99, 199, 200, 450)] == pytest.approx([0.01, 1, 1, 0.1, 0.01])
     cosine = Config(schedule="cosine", warmup_epochs=0)
-    assert [rate_factor(cosine, step, 10) for step in (0, 500, 1000)] == pytest.approx([1, 0.5, 0])
+    assert [lr_factor(cosine, step, 10) for step in (0, 500, 1000)] == pytest.approx([1, 0.5, 0])
 
 
 def test_the_saved_weights_are_the_average():
     stepper, name = noise_stepper(tiny_config(average=0.15), classes=6), "network.head.projection"
     expected = stepper.tensors()[name].clone()
     for number, decay in enumerate([0.1, 0.15, 0.15]):
-        stepper.step(number)
+        stepper.train_step(number)
         expected = decay * expected + (1 - decay) * stepper.tensors()[name]
     assert (
         relative_error(stepper.model_tensors()[name], expected)

@@ -19,9 +19,9 @@ from mid_fast import Trainer, UserError
 from mid_fast import train as command
 from mid_fast.fused import Fused
 from mid_fast.model.eager import Eager
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 from mid_fast.training import checkpoint
-from mid_fast.training.routes import Route
+from mid_fast.training.autotune import Plan
 from support.workload import noise_stepper
 from tests.helpers import TINY, log_of, read_json, same_bits, tiny_config, torchrun
 
@@ -81,7 +81,7 @@ def test_an_extra_loss_trains_as_if_it_were_written_into_the_objective(mixup, ba
         )
 
     config = tiny_config(mixup=mixup, momentum=0, weight_decay=0, warmup_epochs=0, lr=1, backbone_rate=1)
-    stepper = noise_stepper(config, "cpu", 6, Route(backend, Tuner("library")), {"extra": extra})
+    stepper = noise_stepper(config, "cpu", 6, Plan(backend, Autotuner("library")), {"extra": extra})
     twin, (images, labels, chance) = copy.deepcopy(stepper.objective).double(), stepper.feed.inputs(torch.float32)
     loss, _, features, logits = twin(images.double(), labels, chance.double(), Eager())
     value = (
@@ -90,7 +90,7 @@ def test_an_extra_loss_trains_as_if_it_were_written_into_the_objective(mixup, ba
     )
     (loss + value).backward()
 
-    stepper.step(0)
+    stepper.train_step(0)
     assert seen[0].modality.tolist() == [0] * 6 + [1] * 6 + [2] * 6 * (mixup == "agent")
     assert stepper.by_name(stepper.totals)["extra"] == pytest.approx(value.item(), rel=1e-4)
     for before, after in zip(twin.network.parameters(), stepper.objective.network.parameters(), strict=True):
@@ -154,7 +154,7 @@ def test_under_a_graph_a_loss_that_changes_with_time_does_not_freeze(caplog):
         stepper = noise_stepper(config, "cuda", 6, losses={"growing": growing})
         with stepper.prepared():
             for number in range(5):
-                stepper.step(number)
+                stepper.train_step(number)
         return torch.tensor(calls), stepper.totals, stepper.tensors()["network.head.norm.weight"]
 
     torch.testing.assert_close(five_steps(True), five_steps(False), rtol=1e-2, atol=0)
@@ -225,7 +225,7 @@ def test_adamw_is_torchs():
     twin = copy.deepcopy(stepper.objective)
     adamw = torch.optim.AdamW(twin.parameters(), 1e-3, weight_decay=0.5)
     for number in range(2):
-        stepper.step(number)
+        stepper.train_step(number)
         adamw.zero_grad()
         twin(*stepper.feed.inputs(torch.float32), Eager()).loss.backward()
         adamw.step()
@@ -243,7 +243,7 @@ def test_a_clipped_step_is_the_unclipped_one_at_that_length(precision, device):
         parts = stepper.objective.network, stepper.objective.agent
         before = [parameters_to_vector(part.parameters()).detach() for part in parts]
         with stepper.prepared():
-            stepper.step(0)
+            stepper.train_step(0)
         return [
             parameters_to_vector(part.parameters()).detach().cpu() - b.cpu()
             for part, b in zip(parts, before, strict=True)

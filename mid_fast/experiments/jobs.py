@@ -15,7 +15,8 @@ from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import read_text, write_text
 from mid_fast.runtime.run_folder import CONFIG_FILE, METRICS_FILE
 from mid_fast.settings import recipes
-from mid_fast.settings.config import SYNTHETIC, Config, refuse_other_settings
+from mid_fast.settings.config import SYNTHETIC, Config
+from mid_fast.training.resume import refuse_other_settings
 
 log = logging.getLogger(__name__)
 

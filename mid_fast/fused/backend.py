@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from mid_fast.fused.nodes import Join, Node
 from mid_fast.fused.ops.gram import (
+    centre_with_moments,
     gram_correction,
     gram_input_grad,
     gram_norm,
     gram_norm_grad,
     group_pixels,
-    lower_with_moments,
     pixel_moments,
 )
 from mid_fast.fused.ops.stem import norm_pool, norm_pool_grad, space_to_depth
@@ -23,10 +23,10 @@ from mid_fast.fused.tape import Tape, attached
 from mid_fast.fused.weights import Layer, RunningStatistics, Weights, weights_of, window_of
 from mid_fast.model.backend import Backend, Branch, region_means, region_means_grad
 from mid_fast.model.layers import ConvNorm
-from mid_fast.ops.bundles import Bypass, Gate, Gated, Lowered, Moments, Normed, Term
+from mid_fast.ops.bundles import Bypass, Centred, Moments, Normed, ReluBackward, ReluGrad, Term
 from mid_fast.ops.conv import conv_filter_grad, conv_forward
 from mid_fast.ops.gem import FLOOR, gem_forward, gem_grad
-from mid_fast.ops.norm import gated, norm_act, norm_input_grad
+from mid_fast.ops.norm import norm_act, norm_input_grad, relu_grad
 from mid_fast.settings.modality import ALL, PAIR
 
 
@@ -80,7 +80,7 @@ class Fused(Backend[Node]):
         y = self._run(conv_forward, cells, layer.filters, layer.affine, layer.window)
         self._statistics.note(unit, modalities, y.stats)
         values, raw, winner = self._run(norm_pool, y)
-        out = Node(self._run, Gate(None, raw, y.stats), values)
+        out = Node(self._run, ReluBackward(None, raw, y.stats), values)
 
         def backward() -> None:
             grad, d_affine = out.take_gradient()[:2]
@@ -103,7 +103,7 @@ class Fused(Backend[Node]):
 
     def activated(self, unit: ConvNorm, x: Node, modalities: slice) -> Node:
         y, back_through_unit = self._convolved(unit, x, modalities)
-        out = Node(self._run, Gate(None, *y))
+        out = Node(self._run, ReluBackward(None, *y))
         self._tape.record(lambda: back_through_unit(*out.take_gradient()[:2]))
         return out
 
@@ -116,11 +116,11 @@ class Fused(Backend[Node]):
         """A basic block's end: its last convolution is a 3×3, whose output has to be written."""
         y, back_through_unit = self._convolved(unit, x, modalities)
         other, back_through_shortcut = Normed(shortcut.x.values), None
-        ungated = Node(self._run, Gate(), other.raw)
+        ungated = Node(self._run, ReluBackward(), other.raw)
         if shortcut.unit is not None:
             other, back_through_shortcut = self._convolved(shortcut.unit, ungated, modalities)
         values, mask = self._run(norm_act, y, other)
-        out = Node(self._run, Gate(mask, *y, *(other if back_through_shortcut else (None, None))), values)
+        out = Node(self._run, ReluBackward(mask, *y, *(other if back_through_shortcut else (None, None))), values)
 
         def backward() -> None:
             grad, d_affine, shortcut_d_affine = out.take_gradient()
@@ -133,20 +133,20 @@ class Fused(Backend[Node]):
         self._tape.record(backward)
         return out
 
-    def _folded(self, unit: ConvNorm, source: Normed, modalities: slice) -> tuple[Term, Callable[..., Gated]]:
+    def _folded(self, unit: ConvNorm, source: Normed, modalities: slice) -> tuple[Term, Callable[..., ReluGrad]]:
         """A 1×1 unit as a term of a sum, and the step that takes the sum's gradient back through it and a gate."""
         layer = self._layer(unit, modalities)
         weight, groups = layer.filters[0].flatten(1), len(layer.affine)
-        fields = self._run(lower_with_moments, source, layer.window.stride, groups)
-        x, moments = Lowered(*fields[:2]), Moments(*fields[2:])
+        fields = self._run(centre_with_moments, source, layer.window.stride, groups)
+        x, moments = Centred(*fields[:2]), Moments(*fields[2:])
         norm, sums = self._run(gram_norm, x, moments, weight, layer.affine), moments.sums
         self._statistics.note(unit, modalities, norm.stats)
 
-        def backward(grad: Tensor, gate: Gate, cross: Moments | None = None) -> Gated:
+        def backward(grad: Tensor, relu_bwd: ReluBackward, cross: Moments | None = None) -> ReluGrad:
             cross = cross or pixel_moments(grad, x.x, groups)
             d_weight, d_affine, feedback = gram_norm_grad(cross, sums, weight, norm, group_pixels(x))
             layer.add_gradients(d_weight.view(layer.filters.shape), d_affine)
-            return gram_input_grad(grad, x.x, norm.filters, gram_correction(feedback, norm.filters), gate)
+            return gram_input_grad(grad, x.x, norm.filters, gram_correction(feedback, norm.filters), relu_bwd)
 
         return Term(x.x, norm.filters, norm.stats), backward
 
@@ -161,9 +161,9 @@ class Fused(Backend[Node]):
 
         def backward() -> None:
             grad = out.take_gradient().grad
-            x.gradient = back_through_unit(grad, x.gate, out.cross)
+            x.gradient = back_through_unit(grad, x.relu_bwd, out.cross)
             if back_through_shortcut:
-                grad = back_through_shortcut(grad, Gate(), out.shortcut_cross).grad
+                grad = back_through_shortcut(grad, ReluBackward(), out.shortcut_cross).grad
             shortcut.x.bypass = Bypass(grad, stride)
 
         self._tape.record(backward)
@@ -181,13 +181,13 @@ class Fused(Backend[Node]):
             return out
 
         # Masks join, so that the next GEMM's epilogue can apply them. Norms' sums need a pass for each part.
-        only_masks = first.gate.raw is None
-        values, mask = joined(*((node.values, node.gate.mask if only_masks else None) for node in (first, second)))
-        out, sizes = Node(self._run, Gate(mask), values), [len(first.values), len(second.values)]
-        gates = [Gate() if only_masks else node.gate for node in (first, second)]
+        only_masks = first.relu_bwd.raw is None
+        values, mask = joined(*((node.values, node.relu_bwd.mask if only_masks else None) for node in (first, second)))
+        out, sizes = Node(self._run, ReluBackward(mask), values), [len(first.values), len(second.values)]
+        gates = [ReluBackward() if only_masks else node.relu_bwd for node in (first, second)]
 
         def backward() -> None:
-            first.gradient, second.gradient = map(gated, out.take_gradient().grad.split(sizes), gates)
+            first.gradient, second.gradient = map(relu_grad, out.take_gradient().grad.split(sizes), gates)
 
         self._tape.record(backward)
         return out
@@ -197,7 +197,9 @@ class Fused(Backend[Node]):
 
         def backward(grad: Tensor) -> None:
             # GeM's floor stops the gradient wherever the ReLU would, so a gate is needed only for its norms' sums.
-            x.gradient = gated(gem_grad(x.values, result, grad, p, FLOOR), Gate() if x.gate.raw is None else x.gate)
+            x.gradient = relu_grad(
+                gem_grad(x.values, result, grad, p, FLOOR), ReluBackward() if x.relu_bwd.raw is None else x.relu_bwd
+            )
 
         assert self._link is not None
         return attached(result, self._link, backward)
@@ -214,10 +216,10 @@ class Fused(Backend[Node]):
             self._statistics.note(unit, PAIR, stats)
         if not self._passes:  # or else with those of the mixed images
             self._statistics.update()
-        out = Node(self._run, Gate(None, *y))
+        out = Node(self._run, ReluBackward(None, *y))
 
         def spread(grad: Tensor) -> None:
-            out.gradient = gated(region_means_grad(grad, y.raw, regions), out.gate)
+            out.gradient = relu_grad(region_means_grad(grad, y.raw, regions), out.relu_bwd)
 
         def backward() -> None:
             grad, d_affine = out.take_gradient()[:2]

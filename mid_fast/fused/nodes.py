@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from mid_fast.fused.ops.cross_block import also_sums_shortcut, seam_forward, seam_grad
+from mid_fast.fused.ops.cross_block import also_sums_shortcut, cross_block_forward, cross_block_grad
 from mid_fast.fused.ops.gram import gram_join
 from mid_fast.fused.passes import Op
 from mid_fast.fused.weights import Layer
-from mid_fast.ops.bundles import Activation, Bypass, Gate, Gated, Moments, Normed, Term
+from mid_fast.ops.bundles import Activation, Bypass, Moments, Normed, ReluBackward, ReluGrad, Term
 from mid_fast.ops.conv import conv_filter_grad, conv_forward, conv_input_grad
 from mid_fast.ops.kernel_lib import hints
 from mid_fast.ops.norm import norm_act
@@ -16,19 +16,19 @@ class Node:
     """A ReLU's output, and the way back through it.
 
     One convolution reads it, and perhaps a shortcut. Backward, the shortcut leaves its gradient in `bypass`; the
-    convolution adds its own, takes the sum through the `gate` and leaves it in `gradient`, for the layer that wrote it.
+    convolution adds its own, takes the sum through the `relu_bwd` and leaves it in `gradient`, for the layer that wrote it.
     """
 
-    def __init__(self, run: Op, gate: Gate, values: Tensor | None = None) -> None:
-        self._run, self.gate, self._values = run, gate, values  # `run` calls a forward op
+    def __init__(self, run: Op, relu_bwd: ReluBackward, values: Tensor | None = None) -> None:
+        self._run, self.relu_bwd, self._values = run, relu_bwd, values  # `run` calls a forward op
         self.bypass = Bypass()
-        self.gradient: Gated | None = None
+        self.gradient: ReluGrad | None = None
 
     @property
     def source(self) -> Normed:
         """The maps or, if nothing has needed them yet, what their norm and ReLU are to be applied to."""
-        if self._values is None and self.gate.raw is not None:
-            return Normed(self.gate.raw, self.gate.stats)
+        if self._values is None and self.relu_bwd.raw is not None:
+            return Normed(self.relu_bwd.raw, self.relu_bwd.stats)
         return Normed(self.values)
 
     @property
@@ -49,7 +49,7 @@ class Node:
         """Leaves the `gradient`, and returns that of the layer's filters."""
         size = list(self.values.shape[2:])
         with hints.merged_sums():  # the larger partial sums come last, so that they are still in the cache
-            self.gradient = conv_input_grad(d_y, layer.filters, layer.window, size, self._take_bypass(), self.gate)
+            self.gradient = conv_input_grad(d_y, layer.filters, layer.window, size, self._take_bypass(), self.relu_bwd)
             d_filters = conv_filter_grad(d_y, self.values, layer.window, len(layer.filters))
         return d_filters
 
@@ -57,7 +57,7 @@ class Node:
         bypass, self.bypass = self.bypass, Bypass()
         return bypass
 
-    def take_gradient(self) -> Gated:
+    def take_gradient(self) -> ReluGrad:
         """Hands the `gradient` over, and lets go of it."""
         gradient, self.gradient = self.gradient, None
         assert gradient is not None
@@ -68,29 +68,29 @@ class Join(Node):
     """A bottleneck block's output. The next block's first 1×1 shares a pass over it each way, with a seam op."""
 
     def __init__(self, run: Op, main: Term, shortcut: Term) -> None:
-        super().__init__(run, Gate())
+        super().__init__(run, ReluBackward())
         self._main, self._shortcut = main, shortcut
         self.cross: Moments | None = None  # of the gradient with the main term's input, if a seam has summed them
         self.shortcut_cross: Moments | None = None
 
     def _compute(self) -> Tensor:
         values, mask = self._run(gram_join, self._main, self._shortcut)
-        self.gate = Gate(mask)
+        self.relu_bwd = ReluBackward(mask)
         return values
 
     def convolve(self, layer: Layer) -> Normed:
         if self._values is not None:
             return super().convolve(layer)
-        self._values, mask, *y = self._run(seam_forward, self._main, self._shortcut, layer.filters, layer.affine)
-        self.gate = Gate(mask)
+        self._values, mask, *y = self._run(cross_block_forward, self._main, self._shortcut, layer.filters, layer.affine)
+        self.relu_bwd = ReluBackward(mask)
         return Normed(*y)
 
     def convolve_backward(self, layer: Layer, d_y: Tensor) -> Tensor:
-        bypass, joined = self._take_bypass(), Activation(self.values, self.gate.mask)
+        bypass, joined = self._take_bypass(), Activation(self.values, self.relu_bwd.mask)
         shortcut_x = self._shortcut.x if also_sums_shortcut(self._main, self._shortcut) else None
         with hints.merged_sums():
-            result = seam_grad(d_y, layer.filters, bypass, joined, self._main, shortcut_x)
-        self.gradient, self.cross = Gated(result.grad), Moments(result.sums, result.products)
+            result = cross_block_grad(d_y, layer.filters, bypass, joined, self._main, shortcut_x)
+        self.gradient, self.cross = ReluGrad(result.grad), Moments(result.sums, result.products)
         if shortcut_x is not None:
             self.shortcut_cross = Moments(result.sums, result.shortcut_products)
         return result.d_filters

@@ -17,7 +17,7 @@ EPS = 1e-5
 # The rows of a norm's stats: the mean, the unbiased variance, γ / σ, β and 1 / σ.
 MEAN, VARIANCE, SCALE, SHIFT, INVERSE = range(5)
 STATS_ROWS = 5
-FLOOR_SAMPLES = 16  # the pixels of a group that `lower` looks at
+FLOOR_SAMPLES = 16  # the pixels of a group that `centre` looks at
 BOOST = 256.0  # the Gram path's small gradient matrices are stored times this, or float16 would flush them to zero
 LARGEST_FILTER = 15  # a kernel keeps a bit for each row and each column of the filter, in 32
 
@@ -48,7 +48,7 @@ class Normed(NamedTuple):
     stats: Tensor | None = None
 
 
-class Gate(NamedTuple):
+class ReluBackward(NamedTuple):
     """The way back through relu(norm(raw) + shortcut). With no field set, there is no ReLU."""
 
     mask: Tensor | None = None  # absent where the ReLU follows a norm alone, whose output gives the signs
@@ -58,8 +58,8 @@ class Gate(NamedTuple):
     shortcut_stats: Tensor | None = None
 
 
-class Gated(NamedTuple):
-    """A gradient taken back through a `Gate`, and the affine gradients of the gate's norms."""
+class ReluGrad(NamedTuple):
+    """A gradient taken back through a `ReluBackward`, and the affine gradients of the gate's norms."""
 
     grad: Tensor
     d_affine: Tensor | None = None
@@ -88,7 +88,7 @@ class Pooled(NamedTuple):
     winner: Tensor
 
 
-class Lowered(NamedTuple):
+class Centred(NamedTuple):
     """Maps less a `floor`, (G, C), that brings each channel's mean near to its spread."""
 
     x: Tensor
@@ -126,7 +126,7 @@ class GramGrad(NamedTuple):
     feedback: Tensor  # (G, Cin + 1, Cout): a pixel's gradient gains [x, 1] · feedback / BOOST
 
 
-class Seam(NamedTuple):
+class CrossBlock(NamedTuple):
     """A block's `Activation`, and the `Normed` output of the next block's first 1×1."""
 
     out: Tensor
@@ -135,7 +135,7 @@ class Seam(NamedTuple):
     stats: Tensor
 
 
-class SeamGrad(NamedTuple):
+class CrossBlockGrad(NamedTuple):
     """The gradients at a seam's ReLU and of its 1×1's filters, and the first's `Moments` with the join's input."""
 
     grad: Tensor

@@ -20,16 +20,16 @@ from mid_fast.ops.autotune.tolerances import (
 from mid_fast.ops.bundles import (
     LARGEST_FILTER,
     Bypass,
-    Gate,
-    Gated,
     Normed,
+    ReluBackward,
+    ReluGrad,
     Window,
 )
 from mid_fast.ops.common import channels_last, safe_for_onednn, wide
 from mid_fast.ops.norm import (
     compare_relu_grad,
-    gated,
     norm_stats,
+    relu_grad,
 )
 
 
@@ -67,15 +67,15 @@ def conv_forward(x: Tensor, filters: Tensor, affine: Tensor | None, window: Wind
 
 @kernel_op(lambda: _kernels().conv_input_grad, _has_kernel)
 def conv_input_grad(
-    grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate
-) -> Gated:
-    """Takes `grad` back to an input of that height and width, adds the `bypass`, and goes on through the `gate`."""
+    grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, relu_bwd: ReluBackward
+) -> ReluGrad:
+    """Takes `grad` back to an input of that height and width, adds the `bypass`, and goes on through the `relu_bwd`."""
     count = filters.shape[0]
     x = grad.new_empty(grad.shape[0] // count, *size, filters.shape[4]).permute(0, 3, 1, 2)
     d_x = _joined([_backward(g, x, weight, window, 0) for g, weight in zip(_groups(grad, count), filters, strict=True)])
     if bypass.grad is not None:
         d_x[:, :, :: bypass.stride, :: bypass.stride].add_(bypass.grad)
-    return gated(d_x, gate)
+    return relu_grad(d_x, relu_bwd)
 
 
 @kernel_op(lambda: _kernels().conv_filter_grad)
@@ -100,10 +100,16 @@ def _check_conv_forward(
 
 @conv_input_grad.checked_by
 def _check_conv_input_grad(
-    result: Gated, grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate
+    result: ReluGrad,
+    grad: Tensor,
+    filters: Tensor,
+    window: Window,
+    size: list[int],
+    bypass: Bypass,
+    relu_bwd: ReluBackward,
 ) -> Comparisons:
-    exact, terms = exact_and_terms(conv_input_grad, grad, filters, window, size, bypass, Gate())
-    yield from compare_relu_grad(result, exact.grad, terms.grad, gate)
+    exact, terms = exact_and_terms(conv_input_grad, grad, filters, window, size, bypass, ReluBackward())
+    yield from compare_relu_grad(result, exact.grad, terms.grad, relu_bwd)
 
 
 @conv_filter_grad.checked_by

@@ -8,23 +8,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.ops.bundles import Bypass, Gate, Gated, Normed, Window
+from mid_fast.ops.bundles import Bypass, Normed, ReluBackward, ReluGrad, Window
 from mid_fast.ops.kernel_lib.gemm import (
     ConvShape,
-    jit_product,
-    pointwise_product,
+    jit_gemm,
+    pointwise_gemm,
     program_tile,
-    transposed_window_product,
-    window_product,
+    transposed_window_gemm,
+    window_gemm,
 )
 from mid_fast.ops.kernel_lib.launching import dense, group_count, launch, new_maps, pixel_count
 from mid_fast.ops.kernel_lib.pixel_gemm import conv_filter_grad as conv_filter_grad  # a GEMM over pixels
-from mid_fast.ops.kernel_lib.statistics import finish_gate, finish_stats, new_gate_partials, new_partials
-from mid_fast.ops.kernel_lib.tiles import Rows, channels, load_tile, store_gated, store_moments, store_tile, tile_rows
+from mid_fast.ops.kernel_lib.statistics import finish_relu_grad, finish_stats, new_partials, new_relu_grad_partials
+from mid_fast.ops.kernel_lib.tiles import (
+    Rows,
+    channels,
+    load_tile,
+    store_moments,
+    store_relu_grad,
+    store_tile,
+    tile_rows,
+)
 from mid_fast.ops.kernel_lib.tiling import ALL_REGISTERS, LARGE, LONGEST_SIDE, SMALL, SQUARE, Tiling, fit, tilings
 
 
-@jit_product
+@jit_gemm
 def conv_forward_kernel(
     x: tl.tensor, filters: tl.tensor, y: tl.tensor, partials: tl.tensor, pixels: tl.int32, filter_groups: tl.int32,
     part_size: tl.int64, shape: tl.constexpr, blocks: tl.constexpr,
@@ -35,9 +43,9 @@ def conv_forward_kernel(
     filters += rows.group % filter_groups * (shape.COUT * shape.S * shape.S * shape.CIN * shape.STACK)
     if shape.POINTWISE:
         total = tl.zeros((blocks.M, blocks.N), tl.float32)
-        total = pointwise_product(total, x, filters, rows, n, shape.CIN, shape.COUT, True, blocks)
+        total = pointwise_gemm(total, x, filters, rows, n, shape.CIN, shape.COUT, True, blocks)
     else:
-        total = window_product(x, filters, rows, n, part_size, shape, blocks)
+        total = window_gemm(x, filters, rows, n, part_size, shape, blocks)
     value = total.to(y.dtype.element_ty)
     store_tile(y, value, rows, n, shape.COUT)
     if partials is not None:
@@ -75,13 +83,13 @@ def load_bypass(bypass: tl.tensor, rows: Rows, n: tl.tensor, STRIDE: tl.constexp
     return load_tile(bypass, rows, n, shape.CIN)
 
 
-@jit_product
+@jit_gemm
 def conv_input_grad_kernel(
-    grad: tl.tensor, filters: tl.tensor, bypass: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tuple,
+    grad: tl.tensor, filters: tl.tensor, bypass: tl.tensor, relu_bwd: ReluBackward, out: tl.tensor, partials: tl.tuple,
     pixels: tl.int32, filter_groups: tl.int32, norm_groups: tl.int32,
     BYPASS_STRIDE: tl.constexpr, shape: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = (grad ∗ᵀ filters + bypass) ∘ (the ReLU's input > 0), with the sums of `store_gated`.
+    """out = (grad ∗ᵀ filters + bypass) ∘ (the ReLU's input > 0), with the sums of `store_relu_grad`.
 
     Pixels at the same place in their cell of stride × stride meet the same taps. Tiling each such phase by itself
     spends no product on the taps that a strided convolution skips.
@@ -92,10 +100,10 @@ def conv_input_grad_kernel(
     filters += rows.group % filter_groups * (shape.COUT * shape.S * shape.S * shape.CIN)
     if shape.POINTWISE:
         total = tl.zeros((blocks.M, blocks.N), tl.float32)
-        total = pointwise_product(total, grad, filters, rows, n, shape.COUT, shape.CIN, False, blocks)
+        total = pointwise_gemm(total, grad, filters, rows, n, shape.COUT, shape.CIN, False, blocks)
     else:
         phase_y, phase_x = (tile // STRIDE % STRIDE).to(tl.int32), (tile % STRIDE).to(tl.int32)
-        total = transposed_window_product(grad, filters, rows, n, phase_y, phase_x, shape, blocks)
+        total = transposed_window_gemm(grad, filters, rows, n, phase_y, phase_x, shape, blocks)
         if STRIDE > 1:
             PH: tl.constexpr = (shape.H + STRIDE - 1) // STRIDE
             PW: tl.constexpr = (shape.W + STRIDE - 1) // STRIDE
@@ -106,34 +114,43 @@ def conv_input_grad_kernel(
                 total = tl.where(rows.live, total, 0.0)
     if bypass is not None:
         total += load_bypass(bypass, rows, n, BYPASS_STRIDE, shape)
-    store_gated(out, partials, total, gate, rows.group % norm_groups, rows, start, shape.CIN, blocks.REGISTERS)
+    store_relu_grad(out, partials, total, relu_bwd, rows.group % norm_groups, rows, start, shape.CIN, blocks.REGISTERS)
 
 
 @tilings(SQUARE, SMALL, LARGE)
 def conv_input_grad(
-    grad: Tensor, filters: Tensor, window: Window, size: list[int], bypass: Bypass, gate: Gate, *, tiling: Tiling
-) -> Gated:
-    out, gate = new_maps(grad, (len(grad), filters.shape[4], *size)), dense(gate)
-    shape, groups = ConvShape.of(out, filters.shape[1], window, bypass.stride > 1), group_count(filters, gate.stats)
-    if gate.mask is not None and gate.raw is not None and tiling in (SQUARE, LARGE):  # this epilogue would spill
+    grad: Tensor,
+    filters: Tensor,
+    window: Window,
+    size: list[int],
+    bypass: Bypass,
+    relu_bwd: ReluBackward,
+    *,
+    tiling: Tiling,
+) -> ReluGrad:
+    out, relu_bwd = new_maps(grad, (len(grad), filters.shape[4], *size)), dense(relu_bwd)
+    shape, groups = ConvShape.of(out, filters.shape[1], window, bypass.stride > 1), group_count(filters, relu_bwd.stats)
+    if (
+        relu_bwd.mask is not None and relu_bwd.raw is not None and tiling in (SQUARE, LARGE)
+    ):  # this epilogue would spill
         tiling = SQUARE._replace(registers=ALL_REGISTERS)
-    summed = shape.CIN * (gate.raw is not None)
+    summed = shape.CIN * (relu_bwd.raw is not None)
     options = fit(tiling, (LONGEST_SIDE, shape.CIN, shape.COUT), grad, out, filters, column_sums=summed)
     if summed and shape.POINTWISE and options["blocks"].K >= shape.COUT:
         options["num_warps"] = 8  # with no loop, ptxas starts the epilogue's loads at once, and four warps would spill
     blocks, cells = options["blocks"], pixel_count(out[:, :, :: window.stride, :: window.stride]) // groups
     tiles = groups * triton.cdiv(cells, blocks.M) * window.stride**2
 
-    partials = new_gate_partials(gate, tiles)
-    args = dense(grad), dense(filters), dense(bypass.grad), gate, out, partials, cells, len(filters)
+    partials = new_relu_grad_partials(relu_bwd, tiles)
+    args = dense(grad), dense(filters), dense(bypass.grad), relu_bwd, out, partials, cells, len(filters)
     grid = (tiles * triton.cdiv(shape.CIN, blocks.N),)
     launch(
         conv_input_grad_kernel,
         grid,
         *args,
-        group_count(gate.stats),
+        group_count(relu_bwd.stats),
         BYPASS_STRIDE=bypass.stride,
         shape=shape,
         **options,
     )
-    return finish_gate(out, partials, gate)
+    return finish_relu_grad(out, partials, relu_bwd)

@@ -19,7 +19,7 @@ from mid_fast.ops.autotune.tolerances import (
 )
 from mid_fast.ops.bundles import (
     Bypass,
-    Gate,
+    ReluBackward,
     Window,
 )
 from mid_fast.ops.common import FLOATS, channels_last, check, wide
@@ -127,7 +127,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     d_x = d_bases = d_coeff = None
     if ctx.needs_input_grad[0]:
         filters = fold_filters(bases, coeff).to(x.dtype)
-        d_x = conv_input_grad(grad, filters, ctx.window, list(x.shape[2:]), Bypass(), Gate()).grad
+        d_x = conv_input_grad(grad, filters, ctx.window, list(x.shape[2:]), Bypass(), ReluBackward()).grad
     if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
         d_bases, d_coeff = fold_filters_grad(conv_filter_grad(grad, x, ctx.window, bases.shape[0]), bases, coeff)
     return d_x, d_bases, d_coeff, None, None

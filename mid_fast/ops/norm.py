@@ -28,9 +28,9 @@ from mid_fast.ops.bundles import (
     SHIFT,
     VARIANCE,
     Activation,
-    Gate,
-    Gated,
     Normed,
+    ReluBackward,
+    ReluGrad,
 )
 from mid_fast.ops.common import FLOATS, as_maps, as_rows, by_modality, check, wide
 
@@ -99,23 +99,25 @@ def norm_act(x: Normed, shortcut: Normed | None) -> Activation:
     return Activation(out, None if shortcut is None else mask_of(out))
 
 
-@kernel_op(lambda: _kernels().gate_grad)
-def gate_grad(grad: Tensor, gate: Gate) -> Gated:
-    """Takes `grad` back through the ReLU of `gate`."""
-    if gate.mask is not None:
-        positive = (gate.mask[..., None] >> _bits(grad) & 1).flatten(1)[:, : grad.shape[1]] > 0
+@kernel_op(lambda: _kernels().relu_backward)
+def relu_backward(grad: Tensor, relu_bwd: ReluBackward) -> ReluGrad:
+    """Takes `grad` back through the ReLU of `relu_bwd`."""
+    if relu_bwd.mask is not None:
+        positive = (relu_bwd.mask[..., None] >> _bits(grad) & 1).flatten(1)[:, : grad.shape[1]] > 0
     else:
         positive = (
-            grad.new_ones((), dtype=torch.bool) if gate.raw is None else normalised(Normed(gate.raw, gate.stats)) > 0
+            grad.new_ones((), dtype=torch.bool)
+            if relu_bwd.raw is None
+            else normalised(Normed(relu_bwd.raw, relu_bwd.stats)) > 0
         )
     g = as_maps(torch.where(positive, as_rows(grad, 1), 0), grad)
-    norms = (gate.raw, gate.stats), (gate.shortcut_raw, gate.shortcut_stats)
-    return Gated(g, *(None if raw is None else affine_grad(g, Normed(raw, stats)) for raw, stats in norms))
+    norms = (relu_bwd.raw, relu_bwd.stats), (relu_bwd.shortcut_raw, relu_bwd.shortcut_stats)
+    return ReluGrad(g, *(None if raw is None else affine_grad(g, Normed(raw, stats)) for raw, stats in norms))
 
 
-def gated(grad: Tensor, gate: Gate) -> Gated:
-    """`gate_grad`, at no cost where there is no ReLU."""
-    return Gated(grad) if gate.mask is None and gate.raw is None else gate_grad(grad, gate)
+def relu_grad(grad: Tensor, relu_bwd: ReluBackward) -> ReluGrad:
+    """`relu_backward`, at no cost where there is no ReLU."""
+    return ReluGrad(grad) if relu_bwd.mask is None and relu_bwd.raw is None else relu_backward(grad, relu_bwd)
 
 
 @kernel_op(lambda: _kernels().norm_input_grad)
@@ -186,7 +188,7 @@ class _NormAct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         mask, x, stats = ctx.saved_tensors
-        g, d_affine, _ = gate_grad(grad, Gate(mask, x, stats))
+        g, d_affine, _ = relu_backward(grad, ReluBackward(mask, x, stats))
         return norm_input_grad(g, Normed(x, stats), d_affine), d_affine, None if mask is None else g, None
 
 
@@ -231,25 +233,30 @@ def _check_norm_act(result: Activation, x: Normed, shortcut: Normed | None) -> C
     yield from compare_activation(result, norm_act.reference(x, shortcut), terms)
 
 
-def compare_relu_grad(result: Gated, exact: Tensor, terms: Tensor, gate: Gate, product: bool = True) -> Comparisons:
+def compare_relu_grad(
+    result: ReluGrad, exact: Tensor, terms: Tensor, relu_bwd: ReluBackward, product: bool = True
+) -> Comparisons:
     """`exact` and `terms` are the gradient's before the gate."""
-    gate = widened(gate)
-    comparison = close("the gradient", result.grad, gate_grad.reference(exact, gate).grad, terms, product)
-    if gate.mask is None and gate.raw is not None:  # an input within rounding of 0 may fall either way
-        x = Normed(gate.raw, gate.stats)
+    relu_bwd = widened(relu_bwd)
+    comparison = close("the gradient", result.grad, relu_backward.reference(exact, relu_bwd).grad, terms, product)
+    if relu_bwd.mask is None and relu_bwd.raw is not None:  # an input within rounding of 0 may fall either way
+        x = Normed(relu_bwd.raw, relu_bwd.stats)
         tied = as_maps(normalised(x).abs() < OF_THE_TERMS * normalised(norm_terms(x)), exact)
         comparison = comparison._replace(allowed=comparison.allowed + 1.01 * tied * exact.abs())
     yield comparison
-    norms = (result.d_affine, gate.raw, gate.stats), (result.shortcut_d_affine, gate.shortcut_raw, gate.shortcut_stats)
+    norms = (
+        (result.d_affine, relu_bwd.raw, relu_bwd.stats),
+        (result.shortcut_d_affine, relu_bwd.shortcut_raw, relu_bwd.shortcut_stats),
+    )
     for d_affine, raw, stats in norms:
         if d_affine is not None and raw is not None:
             g, x = result.grad.double(), Normed(raw, stats)
             yield close("dγ and dβ", d_affine, affine_grad(g, x), affine_grad(g.abs(), norm_terms(x)))
 
 
-@gate_grad.checked_by
-def _check_gate_grad(result: Gated, grad: Tensor, gate: Gate) -> Comparisons:
-    yield from compare_relu_grad(result, grad.double(), grad.double().abs(), gate, product=False)
+@relu_backward.checked_by
+def _check_relu_backward(result: ReluGrad, grad: Tensor, relu_bwd: ReluBackward) -> Comparisons:
+    yield from compare_relu_grad(result, grad.double(), grad.double().abs(), relu_bwd, product=False)
 
 
 @norm_input_grad.checked_by

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.ops.bundles import Activation, Gate, Gated, Normed
+from mid_fast.ops.bundles import Activation, Normed, ReluBackward, ReluGrad
 from mid_fast.ops.kernel_lib.launching import dense, group_count, launch, new_maps, new_output, pixel_count
-from mid_fast.ops.kernel_lib.statistics import finish_gate, finish_stats, new_gate_partials, new_partials
+from mid_fast.ops.kernel_lib.statistics import finish_relu_grad, finish_stats, new_partials, new_relu_grad_partials
 from mid_fast.ops.kernel_lib.tiles import (
     Rows,
     channels,
@@ -18,8 +18,8 @@ from mid_fast.ops.kernel_lib.tiles import (
     load_tile,
     normalised,
     store_activation,
-    store_gated,
     store_moments,
+    store_relu_grad,
     store_tile,
     tile_rows,
 )
@@ -100,20 +100,20 @@ def norm_act(x: Normed, shortcut: Normed | None) -> Activation:
 
 
 @jit_pass
-def gate_grad_kernel(
-    grad: tl.tensor, gate: Gate, out: tl.tensor, partials: tl.tuple, pixels: tl.int32,
+def relu_backward_kernel(
+    grad: tl.tensor, relu_bwd: ReluBackward, out: tl.tensor, partials: tl.tuple, pixels: tl.int32,
     C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """g = grad ∘ (the ReLU's input > 0), with Σ g and Σ g ∘ (raw − mean), where no product's epilogue can do it."""
     rows, start, c = pass_tile(pixels, HEIGHT, WIDTH)
-    store_gated(out, partials, load_tile(grad, rows, c, C), gate, rows.group, rows, start, C)
+    store_relu_grad(out, partials, load_tile(grad, rows, c, C), relu_bwd, rows.group, rows, start, C)
 
 
-def gate_grad(grad: Tensor, gate: Gate) -> Gated:
-    gate, groups = dense(gate), group_count(gate.stats)
-    out, partials = new_maps(grad, grad.shape), new_gate_partials(gate, tile_count(grad, groups))
-    launch_pass(gate_grad_kernel, grad, groups, dense(grad), gate, out, partials)
-    return finish_gate(out, partials, gate)
+def relu_backward(grad: Tensor, relu_bwd: ReluBackward) -> ReluGrad:
+    relu_bwd, groups = dense(relu_bwd), group_count(relu_bwd.stats)
+    out, partials = new_maps(grad, grad.shape), new_relu_grad_partials(relu_bwd, tile_count(grad, groups))
+    launch_pass(relu_backward_kernel, grad, groups, dense(grad), relu_bwd, out, partials)
+    return finish_relu_grad(out, partials, relu_bwd)
 
 
 @jit_pass

@@ -17,7 +17,7 @@ from mid_fast.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_CARDS = Path("/proc/driver/nvidia/gpus")  # the driver lists them here, whatever torch makes of it
+_GPUS = Path("/proc/driver/nvidia/gpus")  # the driver lists them here, whatever torch makes of it
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _STATUS = Path("/proc/self/status")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from <malloc.h>
@@ -29,7 +29,7 @@ _WHICH_TORCH = (
 
 def _why_no_gpu() -> str:
     """Empty where the machine has no NVIDIA card, or the user has hidden them all."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not any(_CARDS.glob("*")):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not any(_GPUS.glob("*")):
         return ""
     reason = f"is built for CUDA {torch.version.cuda} and cannot use it" if torch.version.cuda else "is a CPU build"
     return f"This machine has an NVIDIA GPU, but torch {torch.__version__} {reason}. {_WHICH_TORCH}"

@@ -22,7 +22,7 @@ def seed_generators(device: torch.device, *numbers: int) -> None:
 def set_aside(device: torch.device) -> Iterator[None]:
     """Inside, torch has its default modes. Afterwards the caller has its own modes and random numbers back."""
     generators = random.getstate(), np.random.get_state()
-    dtype, racing = torch.get_default_dtype(), torch.backends.cudnn.benchmark
+    dtype, autotuning = torch.get_default_dtype(), torch.backends.cudnn.benchmark
     torch.set_default_dtype(torch.float32)
     try:
         with (
@@ -36,4 +36,4 @@ def set_aside(device: torch.device) -> Iterator[None]:
         random.setstate(generators[0])
         np.random.set_state(generators[1])
         torch.set_default_dtype(dtype)
-        torch.backends.cudnn.benchmark = racing
+        torch.backends.cudnn.benchmark = autotuning

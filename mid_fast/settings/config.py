@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
-from pathlib import Path
+from dataclasses import dataclass, fields
 from typing import Any
 
 from mid_fast.runtime.errors import UserError
@@ -22,12 +21,6 @@ from mid_fast.settings.groups import (
 
 SYNTHETIC = "synthetic"
 NETWORK_SETTINGS = tuple(field.name for field in fields(NetworkSettings) if field.name not in ("weights", "init"))
-# These do not change what is being trained, so a resumed run may set them anew.
-# The checkpoint has its own record of the extra losses.
-_FREE_ON_RESUME = {"data", "extra_losses", *(field.name for field in fields(RunningSettings))} - {
-    "precision",
-    "kernels",
-}
 
 
 @dataclass(frozen=True)
@@ -85,14 +78,3 @@ def config_from_json(settings: dict[str, Any]) -> Config:
     """The settings stored in a model or a checkpoint."""
     values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
     return Config(**values)
-
-
-def refuse_other_settings(run: Path, before: Config, now: Config) -> None:
-    """Raises unless a run that began with the settings `before` may go on with those of `now`."""
-    old, new = asdict(before), asdict(now)
-    # Under the step schedule a longer run passes through the shorter one's every state, so it may be extended.
-    free = _FREE_ON_RESUME | {"epochs"} if now.schedule == "step" and now.epochs > before.epochs else _FREE_ON_RESUME
-    if changed := [
-        f"{name} was {old[name]} and is now {new[name]}" for name in old if name not in free and old[name] != new[name]
-    ]:
-        raise UserError(f"cannot resume {run} with other settings: {'; '.join(changed)}")

@@ -1,4 +1,4 @@
-"""What a checkpoint holds besides tensors, and whether a run may be resumed from it."""
+"""The checkpoint file, and what it holds besides tensors."""
 
 import zlib
 from collections import defaultdict
@@ -14,9 +14,7 @@ from mid_fast.data.provenance import Record
 from mid_fast.data.store import ImageStore
 from mid_fast.evaluation.results import Result
 from mid_fast.runtime import tensorfile
-from mid_fast.runtime.errors import UserError, some
 from mid_fast.runtime.run_folder import CHECKPOINT_FILE
-from mid_fast.settings.config import config_from_json, refuse_other_settings
 from mid_fast.training.guessing import Guesses
 
 
@@ -64,28 +62,3 @@ def data_fingerprint(store: ImageStore, train: list[Sample]) -> dict[str, list[i
             (sample.modality, checksum)
         )
     return {name: [len(values), zlib.crc32(repr(values).encode())] for name, values in checksums.items()}
-
-
-def refuse_other_run(run: Path, saved: Progress, now: Progress) -> None:
-    """Raises, naming the difference, unless `now` would continue the very run that was `saved`."""
-    refuse_other_settings(run, config_from_json(saved.config), config_from_json(now.config))
-    if saved.processes != now.processes:
-        raise UserError(
-            f"cannot resume {run} with {now.processes} processes: it began with {saved.processes}, which set its batch"
-        )
-    if saved.extra_losses != now.extra_losses:
-        raise UserError(
-            f"cannot resume {run} with the extra losses {now.extra_losses}: it began with {saved.extra_losses}. "
-            "Give mid_fast.Trainer the same losses, and resume=True"
-        )
-    # Another decoder may rightly give other pixels for the same files, and then only their counts can be compared.
-    compared = slice(None if saved.decoding == now.decoding else 1)
-    differences = {
-        "new identities": now.data.keys() - saved.data.keys(),
-        "missing identities": saved.data.keys() - now.data.keys(),
-        "identities whose images changed": {
-            n for n in now.data.keys() & saved.data.keys() if now.data[n][compared] != saved.data[n][compared]
-        },
-    }
-    if found := [f"{kind}: {some(sorted(names))}" for kind, names in differences.items() if names]:
-        raise UserError(f"cannot resume {run} with other training data ({now.config['data']}); {'; '.join(found)}")

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from mid_fast.runtime.errors import UserError
-from mid_fast.training.stepper import Stepper
+from mid_fast.training.step import Stepper
 
 _STEPS_BETWEEN_LOOKS = 25  # on a GPU
 _LEAST_SPREAD = 1e-5  # of unit descriptors; healthy runs are above 0.1
 
 
-class Health:
+class DivergenceCheck:
     """Watches the running totals of the readings. On a GPU it looks at a copy that was asked for a while ago."""
 
     def __init__(self, stepper: Stepper, step: int) -> None:
@@ -39,7 +39,7 @@ class Health:
         copy = self._totals.to("cpu", non_blocking=True, copy=True)
         self._pending = step, copy, torch.cuda.current_stream().record_event()
 
-    def vouch_for(self, step: int, tensors: dict[str, Tensor]) -> None:
+    def check_state(self, step: int, tensors: dict[str, Tensor]) -> None:
         """Waits for the device, and raises unless the state is fit to be saved."""
         self._pending = None
         self._judge(step, self._totals.to("cpu", copy=True))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -25,19 +25,28 @@ def on_capture_stream() -> Iterator[None]:
 
 
 @contextmanager
-def captured(*works: Callable[[], object]) -> Iterator[list[Callable[[], None]]]:
-    """Yields a replay of each of `works`, and then releases the graphs. They share memory, so replay them in order.
+def captured(work: Callable[[Callable[[], None]], object]) -> Iterator[list[Callable[[], None]]]:
+    """Records `work` as CUDA graphs, yields a replay of each, and then releases them.
 
-    Hold one such set at a time, since all share a stream.
+    `work` is given a function that ends one graph and starts the next. The graphs share memory, so replay them in
+    order. Hold one such set at a time, since all share a stream.
     """
-    graphs = [torch.cuda.CUDAGraph() for _ in works]
-    stream, pool = _stream(torch.cuda.current_device()), None
+    graphs: list[torch.cuda.CUDAGraph] = []
+    stream, recording = _stream(torch.cuda.current_device()), ExitStack()
+
+    def start_graph() -> None:
+        recording.close()
+        pool = graphs[-1].pool() if graphs else None
+        graphs.append(torch.cuda.CUDAGraph())
+        # Thread-local, since NCCL's watchdog polls events from its own thread meanwhile.
+        recording.enter_context(
+            torch.cuda.graph(graphs[-1], pool=pool, stream=stream, capture_error_mode="thread_local")
+        )
+
     try:
-        for graph, work in zip(graphs, works, strict=True):
-            # Thread-local, since NCCL's watchdog polls events from its own thread meanwhile.
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                work()
-            pool = graph.pool()
+        with recording:
+            start_graph()
+            work(start_graph)
         yield [graph.replay for graph in graphs]
     finally:
         for graph in graphs:

@@ -13,9 +13,9 @@ from mid_fast.evaluation.results import SCORE_NAMES, Metrics
 from mid_fast.runtime import hardware, processes
 from mid_fast.runtime.errors import UserError
 from mid_fast.settings.departures import departures
-from mid_fast.training.objective import READINGS
-from mid_fast.training.optimisers import rate_factor
-from mid_fast.training.stepper import Stepper
+from mid_fast.training.objective import STEP_METRICS
+from mid_fast.training.optimisers import lr_factor
+from mid_fast.training.step import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _SECONDS_TO_FIRST_LINE = 10
 _LOGGED = {
     *("epoch", "steps", "step", "train_seconds", "images_per_second", "peak_gib", "validation_mAP", "loss", "ratios"),
     "lr",
-    *READINGS,
+    *STEP_METRICS,
 }
 
 
@@ -37,7 +37,7 @@ def refuse_loss_names(names: Iterable[object]) -> None:
         raise UserError(f"a loss cannot be named {bad[0]!r}: choose a text that the log does not use already")
 
 
-class Journal:
+class RunLogger:
     """Open it with `with` for as long as the run takes steps and is scored."""
 
     def __init__(self, run: Path, stepper: Stepper, step: int) -> None:
@@ -99,7 +99,7 @@ class Journal:
         means = self._stepper.by_name(self._stepper.totals / steps)
         loss, speed, ratios = means["loss"], steps * self._images / seconds, means.pop("ratios")
         scalars = {"train_seconds": seconds, "images_per_second": speed, **means}
-        scalars["lr"] = self._config.lr * rate_factor(self._config, epoch * steps - 1, steps)
+        scalars["lr"] = self._config.lr * lr_factor(self._config, epoch * steps - 1, steps)
         scalars["peak_gib"] = self._peak_gib = self._peak_memory_gib()
         text = f"epoch {epoch}/{epochs}: loss {loss:.3f}, lr {scalars['lr']:.3g}, {speed:.0f} images/s"
         text += f", {scalars['peak_gib']:.1f} GiB at most"

@@ -1,4 +1,4 @@
-"""A run's steps, epoch by epoch, with its checkpoints and callbacks."""
+"""The training loop: steps, validation, logging, checkpoints and callbacks."""
 
 import copy
 import logging
@@ -8,17 +8,17 @@ from contextlib import ExitStack
 
 from mid_fast.data.batches import Batches
 from mid_fast.evaluation.results import Metrics
-from mid_fast.ops.autotune.autotuner import Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner
 from mid_fast.ops.autotune.cache import fingerprint
 from mid_fast.ops.autotune.dispatch import has_triton, use_kernels
 from mid_fast.runtime import processes
+from mid_fast.training.divergence import DivergenceCheck
 from mid_fast.training.extra_losses import Loss
 from mid_fast.training.feed import Feed
-from mid_fast.training.health import Health
 from mid_fast.training.interruptions import deliver, held_signals, interruptible
-from mid_fast.training.journal import Callback, Journal
+from mid_fast.training.logger import Callback, RunLogger
 from mid_fast.training.run import Run
-from mid_fast.training.stepper import Stepper
+from mid_fast.training.step import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ class Loop:
 
     def __init__(self, run: Run, losses: Mapping[str, Loss] | None = None) -> None:
         self.run, self.config, self.progress, device = run, run.config, run.progress, run.device
-        tuner, self._card = Tuner(self.config.kernels), fingerprint(device) if has_triton(device) else "none"
-        tuner.choices = dict(self.progress.kernels.get(self._card, {}))
+        tuner, self._gpu = Autotuner(self.config.kernels), fingerprint(device) if has_triton(device) else "none"
+        tuner.choices = dict(self.progress.kernels.get(self._gpu, {}))
         feed = Feed(Batches.from_store(run.data.store, run.data.for_network, self.config, device))
         self.stepper = Stepper(run.objective, feed, tuner, losses=losses)
         if self.progress.step:
@@ -40,8 +40,8 @@ class Loop:
         run.weights, run.resumed = self.stepper.model_tensors(), {}
         self._total_steps = self.config.epochs * self.stepper.steps_per_epoch
         self._advance(0)
-        self.journal = Journal(run.folder, self.stepper, self.progress.step)
-        self.health = Health(self.stepper, self.progress.step)
+        self.logger = RunLogger(run.folder, self.stepper, self.progress.step)
+        self.divergence = DivergenceCheck(self.stepper, self.progress.step)
 
     def _advance(self, steps: int) -> None:
         self.progress.step += steps
@@ -49,53 +49,59 @@ class Loop:
         self.run.epoch = round(epochs + rest / self.stepper.steps_per_epoch, 3) if rest else epochs
 
     def train(self, callbacks: Sequence[Callback] = ()) -> Metrics | None:
-        """Trains to the last epoch, and returns the scores if there is anything to score."""
-        if extended := self.progress.step < self._total_steps:
-            self.run.fitted = {}
+        """The whole loop. It trains to the last epoch, and returns the scores if there is anything to score."""
+        run, config, progress, stepper = self.run, self.config, self.progress, self.stepper
+        if extended := progress.step < self._total_steps:
+            run.fitted = {}
         with ExitStack() as held:
-            with self.stepper.prepared(), held_signals() as caught:
+            with stepper.prepared(), held_signals() as signals:
                 self._note_kernels()
-                held.enter_context(self.journal)
-                stopped_by = self._take_steps(caught, callbacks)
+                logger, request = held.enter_context(self.logger), 0
+                saved_at = self._clock = time.monotonic()
+                while progress.step < self._total_steps and request <= _SAVE_NOW:
+                    stepper.train_step(progress.step)
+                    self._advance(1)
+                    self.divergence.after(progress.step)
+                    logger.step_done(self.divergence.loss)
+
+                    overdue = time.monotonic() - saved_at > _MOST_UNSAVED_SECONDS
+                    request = processes.largest(max(signals, default=_SAVE_NOW * overdue))
+                    epoch, into_epoch = divmod(progress.step, stepper.steps_per_epoch)
+                    if not into_epoch:
+                        self._settle()
+                        progress.log.append(logger.epoch_done(epoch, progress.epoch_seconds, self._validate(epoch)))
+                        progress.epoch_seconds, self._clock = 0, time.monotonic()
+                        stepper.totals.zero_()
+                        self.divergence.restart(progress.step)
+                    if request or (not into_epoch and (epoch % config.save_every == 0 or epoch == config.epochs)):
+                        self.save()
+                        saved_at = self._clock = time.monotonic()
+                    if callbacks and not into_epoch:
+                        self._call_back(callbacks)
+                stopped_by = processes.largest(max(signals, default=0))  # also during the last save or callback
             if stopped_by:
-                log.info("Saved at step %d. Continue with --resume --out %s", self.progress.step, self.run.folder)
+                log.info("Saved at step %d. Continue with --resume --out %s", progress.step, run.folder)
                 deliver(stopped_by)
-            with use_kernels(self.stepper.route.tuner):
-                metrics = self.run.conclude(bool(self.stepper.feed.batches.config.invert), self.save, extended)
+
+            with use_kernels(stepper.plan.tuner):
+                metrics = run.conclude(bool(stepper.feed.batches.config.invert), self.save, extended)
             if metrics:
-                self.journal.scored(metrics)
+                logger.scored(metrics)
             return metrics
 
     def _note_kernels(self) -> None:
         tuner = self.stepper.tuner
         if tuner.choices:
-            self.progress.kernels = {self._card: tuner.choices}
-            summary = tuner.summary() if self.stepper.route.tuner is tuner else "the whole step runs on the library"
+            self.progress.kernels = {self._gpu: tuner.choices}
+            summary = tuner.summary() if self.stepper.plan.tuner is tuner else "the whole step runs on cuDNN"
             log.info("Kernels (%s): %s.", self.config.kernels, summary)
 
-    def _take_steps(self, caught: list[int], callbacks: Sequence[Callback]) -> int:
-        """Returns the signal that stopped it, or 0."""
-        config, progress = self.config, self.progress
-        saved_at = self._clock = time.monotonic()
-        while progress.step < self._total_steps:
-            self.stepper.step(progress.step)
-            self._advance(1)
-            self.health.after(progress.step)
-            self.journal.step_done(self.health.loss)
-
-            overdue = time.monotonic() - saved_at > _MOST_UNSAVED_SECONDS
-            request = processes.largest(max(caught, default=_SAVE_NOW * overdue))
-            epoch, into_epoch = divmod(progress.step, self.stepper.steps_per_epoch)
-            if not into_epoch:
-                self._end_epoch(epoch)
-            if request or (not into_epoch and (epoch % config.save_every == 0 or epoch == config.epochs)):
-                self.save()
-                saved_at = self._clock = time.monotonic()
-            if callbacks and not into_epoch:
-                self._call_back(callbacks)
-            if request > _SAVE_NOW:
-                return request
-        return processes.largest(max(caught, default=0))  # during the last save or callback
+    def _validate(self, epoch: int) -> float | None:
+        """The validation mAP, if that epoch is to be scored."""
+        if not self.config.validation or epoch % self.config.validate_every:
+            return None
+        with use_kernels(self.stepper.plan.tuner):
+            return self.run.score().metrics["results"]["validation/infrared_to_visible"]["mAP"]
 
     def _call_back(self, callbacks: Sequence[Callback]) -> None:
         """In the first process. An exception is how a callback stops a run early, so the run is saved first."""
@@ -113,21 +119,9 @@ class Loop:
 
     def _settle(self) -> None:
         """Waits for the device, checks the state and books the time spent on steps."""
-        self.health.vouch_for(self.progress.step, self.stepper.tensors())
+        self.divergence.check_state(self.progress.step, self.stepper.tensors())
         self.progress.epoch_seconds += time.monotonic() - self._clock
         self.stepper.share_statistics()
-
-    def _end_epoch(self, epoch: int) -> None:
-        self._settle()
-        progress, validation_map = self.progress, None
-        if self.config.validation and epoch % self.config.validate_every == 0:
-            with use_kernels(self.stepper.route.tuner):
-                validation_map = self.run.score().metrics["results"]["validation/infrared_to_visible"]["mAP"]
-        progress.log.append(self.journal.epoch_done(epoch, progress.epoch_seconds, validation_map))
-        progress.epoch_seconds = 0
-        self.stepper.totals.zero_()
-        self.health.restart(progress.step)
-        self._clock = time.monotonic()
 
     def save(self) -> None:
         """Writes the checkpoint, the model and the log as they now stand."""

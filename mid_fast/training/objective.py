@@ -14,14 +14,14 @@ from mid_fast.settings.config import Config
 from mid_fast.settings.modality import ALL, MIXED, PAIR
 
 # What a step reports, followed by each region's mean ratio.
-READINGS = "identity_loss", "triplet_loss", "actor_loss", "critic_loss", "reward", "rewarded", "spread", "ratio_std"
+STEP_METRICS = "identity_loss", "triplet_loss", "actor_loss", "critic_loss", "reward", "rewarded", "spread", "ratio_std"
 
 
 class Outcome(NamedTuple):
     """What a forward pass gives."""
 
     loss: Tensor  # the sum of the network's, the actor's and the critic's
-    readings: Tensor
+    metrics: Tensor
     features: Tensor
     logits: Tensor
 

@@ -16,7 +16,7 @@ from mid_fast.settings.groups import OptimiserSettings
 from mid_fast.training.objective import Objective
 
 
-def rate_factor(config: OptimiserSettings, step: int, steps_per_epoch: int) -> float:
+def lr_factor(config: OptimiserSettings, step: int, steps_per_epoch: int) -> float:
     """The schedule: the share of the full rate at `step`, counted from 0."""
     warmup = min((step + 1) / max(config.warmup_epochs * steps_per_epoch, 1), 1)
     if config.schedule == "cosine":
@@ -52,13 +52,13 @@ def optimiser_tensors(optimiser: Optimizer, names: Mapping[Any, str]) -> dict[st
 
 
 class Optimisers:
-    """Steps the network and the agent."""
+    """The network's optimiser, the agent's, and the gradient scaler for float16."""
 
     def __init__(self, objective: Objective, device: torch.device, dtype: torch.dtype) -> None:
         config = self.config = objective.config
         self._objective = objective
         self.scaler = torch.amp.GradScaler(device.type, init_scale=1024, enabled=dtype == torch.float16)
-        self.head_rate, self._backbone_rate = torch.zeros((), device=device), torch.zeros((), device=device)
+        self.head_lr, self._backbone_lr = torch.zeros((), device=device), torch.zeros((), device=device)
 
         network = dict(objective.network.named_parameters())
         backbone = {name for name in network if name.startswith("backbone.")}
@@ -66,40 +66,30 @@ class Optimisers:
         groups = [
             {"params": [p for name, p in network.items() if name in names], "lr": rate, "weight_decay": decay}
             for names, rate, decay in (
-                (network.keys() - backbone, self.head_rate, config.weight_decay),
-                (backbone - bases, self._backbone_rate, config.weight_decay),
-                (bases, self._backbone_rate, 0),
+                (network.keys() - backbone, self.head_lr, config.weight_decay),
+                (backbone - bases, self._backbone_lr, config.weight_decay),
+                (bases, self._backbone_lr, 0),
             )
             if names
         ]
-        self._optimisers = [network_optimiser(config, groups)]
+        self.network = network_optimiser(config, groups)
+        self.agent: Optimizer | None = None
         if agent := objective.agent:
-            self._actor_rate = torch.tensor(config.actor_lr, device=device)
-            actor = {"params": list(agent.actor.parameters()), "lr": self._actor_rate}
-            self._optimisers.append(_adam([actor, {"params": list(agent.critic.parameters()), "lr": config.critic_lr}]))
+            self._actor_lr = torch.tensor(config.actor_lr, device=device)
+            actor = {"params": list(agent.actor.parameters()), "lr": self._actor_lr}
+            self.agent = _adam([actor, {"params": list(agent.critic.parameters()), "lr": config.critic_lr}])
 
-    def set_rate(self, factor: float) -> None:
+    def set_lr(self, factor: float) -> None:
         """Sets the network's rates to that share of their full values."""
-        self.head_rate.fill_(self.config.lr * factor)
-        self._backbone_rate.fill_(self.config.lr * self.config.backbone_rate * factor)
+        self.head_lr.fill_(self.config.lr * factor)
+        self._backbone_lr.fill_(self.config.lr * self.config.backbone_rate * factor)
 
-    def minimise(self, loss: Tensor) -> None:
-        """The backward pass, and a step of each optimiser."""
-        self.scaler.scale(loss).backward()
-        if self._objective.agent and self.config.hold_actor:
-            # Adam's momentum would carry the actor on with no gradient. The gradient is the same in every process.
-            gradient = self._objective.agent.actor.unit.affine.grad
-            assert gradient is not None
-            self._actor_rate.copy_(gradient.any() * self.config.actor_lr)
-        if self.config.clip_grad:
-            self.scaler.unscale_(self._optimisers[0])
-            torch.nn.utils.clip_grad_norm_(self._objective.network.parameters(), self.config.clip_grad)
-        for optimiser in self._optimisers:
-            self.scaler.step(optimiser)
-        self.scaler.update()
-        self._objective.zero_grad()
+    def pause_actor_without_gradient(self) -> None:
+        """Adam's momentum would otherwise move an actor whose loss is zero. Every process sees the same gradient."""
+        gradient = self._objective.agent.actor.unit.affine.grad  # type: ignore[union-attr]
+        torch.mul(gradient.any(), self.config.actor_lr, out=self._actor_lr)  # type: ignore[union-attr]
 
     def tensors(self) -> dict[str, Tensor]:
         """All their state, by name."""
         names = {parameter: name for name, parameter in self._objective.named_parameters()}
-        return {name: t for optimiser in self._optimisers for name, t in optimiser_tensors(optimiser, names).items()}
+        return optimiser_tensors(self.network, names) | (optimiser_tensors(self.agent, names) if self.agent else {})

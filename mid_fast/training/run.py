@@ -20,11 +20,11 @@ from mid_fast.model.saved import SavedModel
 from mid_fast.reporting.links import Linked, write_links
 from mid_fast.runtime import processes
 from mid_fast.runtime.files import write_json, write_text
-from mid_fast.runtime.run_folder import CHECKPOINT_FILE, CONFIG_FILE, LINKS_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
+from mid_fast.runtime.run_folder import CONFIG_FILE, LINKS_FILE, LOG_FILE, METRICS_FILE, REPORT_FILE
 from mid_fast.runtime.tensorfile import under
 from mid_fast.settings.config import NETWORK_SETTINGS, Config
 from mid_fast.settings.recipes import to_yaml
-from mid_fast.training import checkpoint, guessing
+from mid_fast.training import checkpoint, guessing, resume
 from mid_fast.training.descriptor_choice import fit_descriptor
 from mid_fast.training.start import initialise, load_data, new_objective, weights_to_blend
 
@@ -40,13 +40,8 @@ class Run:
         self.config, self.folder, self.device = config, folder, device
         data = self.data = load_data(config, folder)
         fingerprint = checkpoint.data_fingerprint(data.store, data.train)
-        self.progress = checkpoint.Progress(asdict(config), fingerprint, processes.count(), [], DECODING_VERSION)
-        self.progress.extra_losses = sorted(losses)
-        self.resumed: Tensors = {}
-        if (folder / CHECKPOINT_FILE).exists():
-            self.resumed, saved = checkpoint.load_checkpoint(folder)
-            checkpoint.refuse_other_run(folder, saved, self.progress)
-            self.progress = replace(saved, config=asdict(config), data=fingerprint, decoding=DECODING_VERSION)
+        fresh = checkpoint.Progress(asdict(config), fingerprint, processes.count(), [], DECODING_VERSION)
+        self.resumed, self.progress = resume.resumed(folder, replace(fresh, extra_losses=sorted(losses)))
         self._begin()
         if data.protocol:
             samples = data.protocol.samples

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 from mid_fast.evaluation.results import Metrics
 from mid_fast.runtime import cli
 from mid_fast.runtime.errors import UserError, out_of_memory
-from mid_fast.runtime.run_folder import CONFIG_FILE, claim, new_folder
+from mid_fast.runtime.run_folder import claim, new_folder
 from mid_fast.settings import recipes
-from mid_fast.settings.config import refuse_other_settings
 from mid_fast.training.resolving import resolve
+from mid_fast.training.resume import earlier_settings, refuse_other_settings
 
 if TYPE_CHECKING:  # torch is imported late, so that a mistyped setting is refused at once
     import torch
 
     from mid_fast.training.extra_losses import Loss
-    from mid_fast.training.journal import Callback
+    from mid_fast.training.logger import Callback
 
 log = logging.getLogger("mid_fast")
 
@@ -70,15 +70,7 @@ class Trainer:
         self.losses, self.callbacks, self._resume = dict(losses or {}), list(callbacks), resume
 
         configs = [os.fspath(name) for name in ([config] if isinstance(config, str | os.PathLike) else config or [])]
-        before = None
-        if resume:
-            if self.out is None:
-                raise UserError("--resume needs --out, the run to continue")
-            before = recipes.saved_config(self.out / CONFIG_FILE)
-            if not before and (self.out / CONFIG_FILE).exists():  # the user's own file, put there to start the run
-                configs = configs or [str(self.out / CONFIG_FILE)]
-            if not (before or configs or settings):
-                raise UserError(f"there is no run to resume in {self.out}")
+        before, configs = earlier_settings(self.out, configs, bool(settings)) if resume else (None, configs)
         self._recipe, self.config, self._origin = resolve(configs, recipes.typed(settings), before, self.losses)
         if self.out and before:
             refuse_other_settings(self.out, before, self.config)
@@ -125,7 +117,7 @@ class Trainer:
     def _train(self, folder: Path, device: "torch.device") -> Metrics | None:
         from mid_fast.ops.autotune.dispatch import has_triton, use_kernels
         from mid_fast.training.footprint import refuse_too_large
-        from mid_fast.training.journal import refuse_loss_names
+        from mid_fast.training.logger import refuse_loss_names
         from mid_fast.training.loop import Loop
         from mid_fast.training.run import Run
 

@@ -113,7 +113,7 @@ def _cuda_kernel(op, name, run):
         _check_arguments(op, name, args, kwargs)
         given = {}
 
-        def lowered(tensor):
+        def centred(tensor):
             if not tensor.is_cuda:  # a graph keeps a scalar's value, and only the address of pinned memory
                 return tensor.clone() if streams.state.capturing and not is_pinned(tensor) else tensor
             given[id(view := streams.operand(tensor))] = tensor
@@ -131,7 +131,7 @@ def _cuda_kernel(op, name, run):
                 if kept is not fresh:
                     kept.copy_(fresh)
 
-        args, kwargs = map_tensors(lowered, (args, kwargs | ({"device": torch.device("cpu")} if takes_device else {})))
+        args, kwargs = map_tensors(centred, (args, kwargs | ({"device": torch.device("cpu")} if takes_device else {})))
         out = run(*args, **kwargs)
         if "empty" in name:
             out.untyped_storage().fill_(255)  # NaN in every float, so that reading it before writing shows

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mid_fast.ops.bundles import Activation, Bypass, Seam, SeamGrad, Term, Window
+from mid_fast.ops.bundles import Activation, Bypass, CrossBlock, CrossBlockGrad, Term, Window
 from mid_fast.ops.conv_kernels import load_bypass
-from mid_fast.ops.kernel_lib.gemm import ConvShape, accumulate, jit_product, opaque, oriented
+from mid_fast.ops.kernel_lib.gemm import ConvShape, accumulate, jit_gemm, opaque, oriented
 from mid_fast.ops.kernel_lib.launching import dense, launch, new_maps, pixel_count
 from mid_fast.ops.kernel_lib.pixel_gemm import Shares, add_column_sums, share_of_pixels, store_column_sums, store_part
 from mid_fast.ops.kernel_lib.statistics import finish_stats, new_partials
@@ -46,9 +46,9 @@ def _whole(count: int) -> int:
     return triton.next_power_of_2(max(count, 16))
 
 
-@jit_product
-def seam_forward_kernel(
-    main: Term, shortcut: Term, filters: tl.tensor, result: Seam, partials: tl.tensor, pixels: tl.int32,
+@jit_gemm
+def cross_block_forward_kernel(
+    main: Term, shortcut: Term, filters: tl.tensor, result: CrossBlock, partials: tl.tensor, pixels: tl.int32,
     NARROW: tl.constexpr, SHORTCUT: tl.constexpr, WIDE: tl.constexpr, NEXT: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = relu(X Aᵀ + bias + the shortcut), a few channels at a time, and y = out · filtersᵀ with its moments."""
@@ -78,7 +78,7 @@ def seam_forward_kernel(
 
 
 @tilings(Tiling(64, 32, 64, 4, 3), Tiling(128, 32, 64, 8, 3))
-def seam_forward(main: Term, shortcut: Term, filters: Tensor, affine: Tensor, *, tiling: Tiling) -> Seam:
+def cross_block_forward(main: Term, shortcut: Term, filters: Tensor, affine: Tensor, *, tiling: Tiling) -> CrossBlock:
     assert main.filters is not None
     (groups, wide, narrow), following = main.filters.shape, filters.shape[1]
     out, mask = new_activation(main.x, wide, masked=True)
@@ -87,16 +87,16 @@ def seam_forward(main: Term, shortcut: Term, filters: Tensor, affine: Tensor, *,
     height = options["blocks"].M
     partials = new_partials(raw, groups * triton.cdiv(pixels, height))
 
-    args = dense(main), dense(shortcut), dense(filters), Seam._make((out, mask, raw, None)), partials, pixels
+    args = dense(main), dense(shortcut), dense(filters), CrossBlock._make((out, mask, raw, None)), partials, pixels
     sizes = {"NARROW": narrow, "SHORTCUT": shortcut.x.shape[1], "WIDE": wide, "NEXT": following}
-    launch(seam_forward_kernel, (len(partials),), *args, **sizes, **options)
-    return Seam._make((out, mask, raw, finish_stats(partials, raw, affine, groups, height)))
+    launch(cross_block_forward_kernel, (len(partials),), *args, **sizes, **options)
+    return CrossBlock._make((out, mask, raw, finish_stats(partials, raw, affine, groups, height)))
 
 
-@jit_product
-def seam_grad_kernel(
+@jit_gemm
+def cross_block_grad_kernel(
     d_y: tl.tensor, filters: tl.tensor, bypass: tl.tensor, out: tl.tensor, x: tl.tensor, z: tl.tensor,
-    result: SeamGrad, pixels: tl.int32, share: tl.int32,
+    result: CrossBlockGrad, pixels: tl.int32, share: tl.int32,
     NARROW: tl.constexpr, SHORTCUT: tl.constexpr, BYPASS_STRIDE: tl.constexpr, shape: tl.constexpr,
     blocks: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -124,13 +124,13 @@ def seam_grad_kernel(
         total += load_bypass(bypass, across, c, BYPASS_STRIDE, shape)
         values = load_operand(out, across, c, WIDE)
         d_filters = tl.dot(values, load_operand(d_y, down, n, NEXT), d_filters)
-        gated = rounded_for(result.grad, tl.where(values > 0, total, 0.0))
-        store_tile(result.grad, gated, across, c, WIDE)
-        products = tl.dot(gated, load_operand(x, down, k, NARROW), products)
+        relu_grad = rounded_for(result.grad, tl.where(values > 0, total, 0.0))
+        store_tile(result.grad, relu_grad, across, c, WIDE)
+        products = tl.dot(relu_grad, load_operand(x, down, k, NARROW), products)
         if z is not None:
-            shortcut_products = tl.dot(gated, load_operand(z, down, j, SHORTCUT), shortcut_products)
+            shortcut_products = tl.dot(relu_grad, load_operand(z, down, j, SHORTCUT), shortcut_products)
         # Using the sums ends the trip with one wait for its `wgmma`s. Without it, ptxas waits after each of them.
-        sums = tl.fma(add_column_sums(sums, gated, blocks.PRECISION), 1.0, 0.0)
+        sums = tl.fma(add_column_sums(sums, relu_grad, blocks.PRECISION), 1.0, 0.0)
     tl.store(result.d_filters + part * (NEXT * WIDE) + (n * WIDE + c), d_filters, below(n, NEXT) & below(c, WIDE))
     store_part(result.products, part, products, c, k, WIDE, NARROW)
     if z is not None:
@@ -138,9 +138,9 @@ def seam_grad_kernel(
     store_column_sums(result.sums, part, sums, c, WIDE)
 
 
-def seam_grad(
+def cross_block_grad(
     d_y: Tensor, filters: Tensor, bypass: Bypass, joined: Activation, main: Term, shortcut_x: Tensor | None
-) -> SeamGrad:
+) -> CrossBlockGrad:
     assert main.filters is not None
     out, x, (groups, wide, narrow) = joined.out, main.x, main.filters.shape
     projected = 0 if shortcut_x is None else shortcut_x.shape[1]
@@ -150,8 +150,8 @@ def seam_grad(
     grad, d_filters = new_maps(out, out.shape), shares.new_parts(out, *filters.shape[1:]).flatten(0, 1)[None]
     cross = [shares.new_parts(out, wide), *(shares.new_parts(out, wide, n) for n in (narrow, projected) if n)]
 
-    args = *map(dense, (d_y, filters, bypass.grad, out, x, shortcut_x)), SeamGrad(grad, d_filters, *cross)
+    args = *map(dense, (d_y, filters, bypass.grad, out, x, shortcut_x)), CrossBlockGrad(grad, d_filters, *cross)
     shape = ConvShape.of(out, d_y.shape[1], Window(1), keep_size=bypass.stride > 1)
     sizes = {"NARROW": narrow, "SHORTCUT": projected, "BYPASS_STRIDE": bypass.stride, "shape": shape}
-    launch(seam_grad_kernel, shares.grid, *args, shares.pixels, shares.share, **sizes, **options)
-    return SeamGrad(grad, *add_parts(d_filters, *cross))
+    launch(cross_block_grad_kernel, shares.grid, *args, shares.pixels, shares.share, **sizes, **options)
+    return CrossBlockGrad(grad, *add_parts(d_filters, *cross))

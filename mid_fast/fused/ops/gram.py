@@ -37,13 +37,13 @@ from mid_fast.ops.bundles import (
     SCALE,
     SHIFT,
     Activation,
-    Gate,
-    Gated,
+    Centred,
     GramGrad,
     GramNorm,
-    Lowered,
     Moments,
     Normed,
+    ReluBackward,
+    ReluGrad,
     Term,
 )
 from mid_fast.ops.common import as_maps, as_rows, exact_float32, wide
@@ -51,11 +51,11 @@ from mid_fast.ops.norm import (
     compare_activation,
     compare_relu_grad,
     compare_stats,
-    gated,
     new_stats,
     norm_act,
     norm_terms,
     normalised,
+    relu_grad,
 )
 
 _MOST_NARROW_CHANNELS = 128
@@ -72,13 +72,13 @@ def is_narrow(like: Tensor, *channels: int) -> bool:
     return like.element_size() == 2 and max(channels) <= _MOST_NARROW_CHANNELS and not any(n % 8 for n in channels)
 
 
-def group_pixels(x: Lowered) -> int:
+def group_pixels(x: Centred) -> int:
     """The number of pixels in each group."""
     return x.x.numel() // x.floor.numel()
 
 
-@kernel_op(lambda: _kernels().lower)
-def lower(x: Normed, stride: int, groups: int) -> Lowered:
+@kernel_op(lambda: _kernels().centre)
+def centre(x: Normed, stride: int, groups: int) -> Centred:
     """Every `stride`-th row and column of `x`, after its norm and a ReLU if it has stats, less a floor.
 
     XᵀX / M − m mᵀ has no digits left for a channel whose mean dwarfs its spread. The norm that follows removes any
@@ -90,7 +90,7 @@ def lower(x: Normed, stride: int, groups: int) -> Lowered:
     rows = rows if x.stats is None else rows.relu()
     samples = torch.arange(FLOOR_SAMPLES, device=raw.device) * (rows.shape[1] - 1) // (FLOOR_SAMPLES - 1)
     floor = rows.index_select(1, samples).amin(1)
-    return Lowered(as_maps((rows - floor[:, None]).to(raw.dtype), raw), floor)
+    return Centred(as_maps((rows - floor[:, None]).to(raw.dtype), raw), floor)
 
 
 @kernel_op(lambda: _kernels().pixel_moments)
@@ -105,15 +105,15 @@ def pixel_moments(left: Tensor, right: Tensor, groups: int) -> Moments:
     return Moments(a.sum(1, dtype=dtype), products)
 
 
-@kernel_op(lambda: _kernels().lower_with_moments, lambda x, stride, groups: is_narrow(x.raw, x.raw.shape[1]))
-def lower_with_moments(x: Normed, stride: int, groups: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The fields of `lower`'s result, and of its `pixel_moments` with itself."""
-    lowered = lower(x, stride, groups)
-    return *lowered, *pixel_moments(lowered.x, lowered.x, groups)
+@kernel_op(lambda: _kernels().centre_with_moments, lambda x, stride, groups: is_narrow(x.raw, x.raw.shape[1]))
+def centre_with_moments(x: Normed, stride: int, groups: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The fields of `centre`'s result, and of its `pixel_moments` with itself."""
+    centred = centre(x, stride, groups)
+    return *centred, *pixel_moments(centred.x, centred.x, groups)
 
 
 @kernel_op(lambda: _kernels().gram_norm)
-def gram_norm(x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> GramNorm:
+def gram_norm(x: Centred, moments: Moments, weight: Tensor, affine: Tensor) -> GramNorm:
     """Folds the norm of x · weightᵀ into the (Cout, Cin) `weight`, given the `moments` of x with itself."""
     pixels = group_pixels(x)
     m = moments.sums[:, None] / pixels
@@ -160,17 +160,17 @@ def gram_correction(feedback: Tensor, filters: Tensor) -> Tensor:
 
 
 @kernel_op(lambda: _kernels().gram_input_grad)
-def gram_input_grad(grad: Tensor, x: Tensor, filters: Tensor, correction: Tensor, gate: Gate) -> Gated:
-    """dX, taken on through the `gate`."""
+def gram_input_grad(grad: Tensor, x: Tensor, filters: Tensor, correction: Tensor, relu_bwd: ReluBackward) -> ReluGrad:
+    """dX, taken on through the `relu_bwd`."""
     groups = filters.shape[0]
     rows = torch.baddbmm(correction[:, -1:], as_rows(x, groups), correction[:, :-1], beta=1 / BOOST, alpha=1 / BOOST)
-    return gated(as_maps(rows.baddbmm_(as_rows(grad, groups), filters), x), gate)
+    return relu_grad(as_maps(rows.baddbmm_(as_rows(grad, groups), filters), x), relu_bwd)
 
 
-@lower.checked_by
-def _check_lower(result: Lowered, x: Normed, stride: int, groups: int) -> Comparisons:
+@centre.checked_by
+def _check_centre(result: Centred, x: Normed, stride: int, groups: int) -> Comparisons:
     x = widened(x)
-    exact = lower.reference(x, stride, groups)
+    exact = centre.reference(x, stride, groups)
     largest = as_rows(as_maps(normalised(norm_terms(x)), x.raw), groups).amax(1)
     yield close("the output", as_rows(result.x, groups), as_rows(exact.x, groups), largest[:, None])
     yield close("the floor", result.floor, exact.floor, largest)
@@ -183,16 +183,16 @@ def _check_pixel_moments(result: Moments, *args: Any) -> Comparisons:
     yield close("the sums", result.sums, exact.sums, terms.sums)
 
 
-@lower_with_moments.checked_by
-def _check_lower_with_moments(result: tuple[Tensor, ...], x: Normed, stride: int, groups: int) -> Comparisons:
-    yield from lower.check(Lowered(*result[:2]), x, stride, groups)
+@centre_with_moments.checked_by
+def _check_centre_with_moments(result: tuple[Tensor, ...], x: Normed, stride: int, groups: int) -> Comparisons:
+    yield from centre.check(Centred(*result[:2]), x, stride, groups)
     yield from pixel_moments.check(Moments(*result[2:]), result[0], result[0], groups)
 
 
 @gram_norm.checked_by
-def _check_gram_norm(result: GramNorm, x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> Comparisons:
+def _check_gram_norm(result: GramNorm, x: Centred, moments: Moments, weight: Tensor, affine: Tensor) -> Comparisons:
     floor, moments, weight, affine = widened((x.floor, moments, weight, affine))
-    exact, pixels = gram_norm.reference(Lowered(x.x, floor), moments, weight, affine), group_pixels(x)
+    exact, pixels = gram_norm.reference(Centred(x.x, floor), moments, weight, affine), group_pixels(x)
     m = moments.sums[..., None] / pixels
     terms = weight.abs() @ (moments.products.abs() / pixels + (m * m.mT).abs())
     yield close("the covariance", result.covariance, exact.covariance, terms)
@@ -228,6 +228,6 @@ def _check_gram_correction(result: Tensor, *args: Tensor) -> Comparisons:
 
 
 @gram_input_grad.checked_by
-def _check_gram_input_grad(result: Gated, *args: Any) -> Comparisons:
-    exact, terms = exact_and_terms(gram_input_grad, *args[:-1], Gate())
+def _check_gram_input_grad(result: ReluGrad, *args: Any) -> Comparisons:
+    exact, terms = exact_and_terms(gram_input_grad, *args[:-1], ReluBackward())
     yield from compare_relu_grad(result, exact.grad, terms.grad, args[-1])

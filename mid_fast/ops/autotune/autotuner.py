@@ -28,7 +28,7 @@ Check = Callable[..., Iterator[Comparison]]
 Timer = Callable[[Callable[[], object]], float]
 
 
-class Contest(NamedTuple):
+class Candidates(NamedTuple):
     """The ways to run one op, and the comparisons that tell whether a result of it is right."""
 
     name: str
@@ -59,7 +59,7 @@ def signature(name: str, args: tuple[Any, ...]) -> str:
     return f"{name}({' '.join(map(brief, tree_leaves(args)))}){' tf32' * uses_tf32(tree_leaves(args)[0].dtype)}"
 
 
-class Tuner:
+class Autotuner:
     """The choice of kernel for each op and shape: LIBRARY, FAILED or the index of one of the launcher's tilings."""
 
     def __init__(self, mode: str, timer: Timer | None = None) -> None:
@@ -70,27 +70,27 @@ class Tuner:
         self.frozen = False  # once set, nothing is timed
         self.on_cpu = mode == "custom" and os.environ.get("TRITON_INTERPRET") == "1"  # CPU tensors go to Triton too
         self._timer = timer
-        self._rehearsing = False
+        self._dry_run = False
         self._reported: set[str] = set()
         self._verdicts: dict[tuple[str, torch.device], bool] = {}
 
-    def call(self, contest: Contest, args: tuple[Any, ...]) -> Any:
+    def call(self, candidates: Candidates, args: tuple[Any, ...]) -> Any:
         """Runs the op in the way chosen for these arguments, and first chooses if it may."""
-        key, device = signature(contest.name, args), tree_leaves(args)[0].device
+        key, device = signature(candidates.name, args), tree_leaves(args)[0].device
         on_gpu = device.type == "cuda"
         busy = self.frozen or (on_gpu and torch.cuda.is_current_stream_capturing())
         if not busy and (on_gpu or self._timer) and self.recall(key, device) is None:
             with hints.ignored():
-                if self._rehearsing:
-                    ways = [contest.reference] * (self.mode == "auto") + list(contest.tilings)
+                if self._dry_run:
+                    ways = [candidates.reference] * (self.mode == "auto") + list(candidates.tilings)
                     return [way(*args) for way in ways][-1]
-                self._choose(key, contest, args)
+                self._choose(key, candidates, args)
 
         # A GPU never runs a kernel that has not passed its check.
         choice = self.choices.get(key, 0 if self.mode == "custom" and not on_gpu else LIBRARY)
         if choice == FAILED:
             self._report(key)
-        return (contest.tilings[choice] if isinstance(choice, int) else contest.reference)(*args)
+        return (candidates.tilings[choice] if isinstance(choice, int) else candidates.reference)(*args)
 
     def trusts(self, name: str, device: torch.device, check: Check) -> bool:
         """For a CUDA kernel with no tilings to time: whether it passes `check(device)`, which waits for it once."""
@@ -109,13 +109,13 @@ class Tuner:
             log.error("KERNEL CHECK FAILED: %s runs on the library path instead. Please report this.", key)
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def dry_run(self) -> Iterator[None]:
         """An op that is still to be chosen for is called in every way that choosing will try, and nothing is chosen."""
-        self._rehearsing = True
+        self._dry_run = True
         try:
             yield
         finally:
-            self._rehearsing = False
+            self._dry_run = False
 
     def recall(self, key: str, device: torch.device) -> Choice | None:
         """The choice that this run, or an earlier one on such a card, has made."""
@@ -135,12 +135,12 @@ class Tuner:
         log.error("%s: %s", key, fault)
         self.choices[key] = FAILED
 
-    def _choose(self, key: str, contest: Contest, args: tuple[Any, ...]) -> None:
+    def _choose(self, key: str, candidates: Candidates, args: tuple[Any, ...]) -> None:
         timer = self._timer or time_on_gpu
         passed: dict[Choice, Callable[..., Any]] = {}
-        for index, tiling in contest.distinct_tilings(args).items():
+        for index, tiling in candidates.distinct_tilings(args).items():
             try:
-                fault = first_fault(contest.check, tiling(*args), args)
+                fault = first_fault(candidates.check, tiling(*args), args)
             except Undecidable:
                 return
             except torch.OutOfMemoryError:
@@ -154,7 +154,7 @@ class Tuner:
                 return
             passed[index] = tiling
         if self.mode == "auto" or not passed:
-            passed[LIBRARY] = contest.reference
+            passed[LIBRARY] = candidates.reference
         best = next(iter(passed))
         if len(passed) > 1:
             best = min(passed, key=lambda choice: timer(functools.partial(passed[choice], *args)))

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from mid_fast.ops.autotune.autotuner import Check, Contest, Tuner
+from mid_fast.ops.autotune.autotuner import Autotuner, Candidates, Check
 from mid_fast.ops.autotune.schema import Schema
 from mid_fast.ops.defining import define_op
 
 # Not a context variable: autograd runs a GPU's backward pass on another thread.
-_tuner = Tuner("auto")
+_tuner = Autotuner("auto")
 
 
 @contextmanager
-def use_kernels(kernels: str | Tuner) -> Iterator[Tuner]:
+def use_kernels(kernels: str | Autotuner) -> Iterator[Autotuner]:
     """Runs the ops, in the whole process, on `custom`, `library` or `auto` kernels.
 
     Example:
@@ -27,14 +27,14 @@ def use_kernels(kernels: str | Tuner) -> Iterator[Tuner]:
             y = layer(x)
     """
     global _tuner
-    before, _tuner = _tuner, Tuner(kernels) if isinstance(kernels, str) else kernels
+    before, _tuner = _tuner, Autotuner(kernels) if isinstance(kernels, str) else kernels
     try:
         yield _tuner
     finally:
         _tuner = before
 
 
-def current_tuner() -> Tuner:
+def current_tuner() -> Autotuner:
     """The one that `use_kernels` last set."""
     return _tuner
 
@@ -96,18 +96,18 @@ class KernelOp:
         return check
 
     @functools.cached_property
-    def contest(self) -> Contest:
+    def candidates(self) -> Candidates:
         """Imports Triton."""
         launcher = self._launcher()
         tilings = [functools.partial(launcher, tiling=tiling) for tiling in getattr(launcher, "tilings", ())]
-        return Contest(self.name, self.reference, tilings or [launcher], self.check)
+        return Candidates(self.name, self.reference, tilings or [launcher], self.check)
 
     def _run(self, *flat: Any) -> Any:
         first, args = flat[0], self.schema.bundle_arguments(flat)
         with torch.autocast(first.device.type, enabled=False), torch.cuda.device_of(first):
             suits = first.dtype != torch.float64 and first.numel() and self.has_kernel(*args)
             if suits and uses_triton(first.device):
-                return _tuner.call(self.contest, args)
+                return _tuner.call(self.candidates, args)
             if suits and self.cpu_kernel and first.is_cpu and not library_only():
                 return self.cpu_kernel(*args)
             return self.reference(*args)

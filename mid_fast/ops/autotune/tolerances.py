@@ -57,7 +57,7 @@ def first_fault(check: Callable[..., Iterator[Comparison]], result: Any, args: t
     if not all(leaf.isfinite().all() for leaf in tree_leaves(args) if isinstance(leaf, Tensor)):
         raise Undecidable
     # Racing cuDNN's float64 algorithms would take longer than running any of them.
-    racing, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    autotuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         for index, (name, actual, expected, allowed) in enumerate(check(result, *args)):
             if actual.shape != expected.shape:
@@ -70,7 +70,7 @@ def first_fault(check: Callable[..., Iterator[Comparison]], result: Any, args: t
                 worst = error[wrong].max()
                 return f"{wrong.sum()} of the {wrong.numel()} values of {name} are wrong, by up to {worst:.3g}"
     finally:
-        torch.backends.cudnn.benchmark = racing
+        torch.backends.cudnn.benchmark = autotuning
     return None
 
 

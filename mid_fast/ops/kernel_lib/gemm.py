@@ -10,7 +10,7 @@ from mid_fast.ops.bundles import Window
 from mid_fast.ops.kernel_lib.tiles import Rows, below
 
 # One binary serves every batch, so that the pairs and the mixed images do not each compile their own.
-jit_product = triton.jit(do_not_specialize=["pixels", "share", "filter_groups", "norm_groups"])
+jit_gemm = triton.jit(do_not_specialize=["pixels", "share", "filter_groups", "norm_groups"])
 
 
 class ConvShape(NamedTuple):
@@ -73,7 +73,7 @@ def accumulate(total: tl.tensor, values: tl.tensor, weights: tl.tensor, blocks: 
 
 
 @triton.jit
-def pointwise_product(
+def pointwise_gemm(
     total: tl.tensor, x: tl.tensor, matrix: tl.tensor, rows: Rows, n: tl.tensor,
     K: tl.constexpr, N: tl.constexpr, TRANSPOSE: tl.constexpr, blocks: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -119,7 +119,7 @@ def _has_tap(taps: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def window_product(
+def window_gemm(
     x: tl.tensor, filters: tl.tensor, rows: Rows, n: tl.tensor, part_size: tl.tensor,
     shape: tl.constexpr, blocks: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -151,7 +151,7 @@ def window_product(
 
 
 @triton.jit
-def transposed_window_product(
+def transposed_window_gemm(
     grad: tl.tensor, filters: tl.tensor, cells: Rows, n: tl.tensor, phase_y: tl.tensor, phase_x: tl.tensor,
     shape: tl.constexpr, blocks: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip

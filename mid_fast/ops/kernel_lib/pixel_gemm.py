@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mid_fast.ops.bundles import Moments, Window
-from mid_fast.ops.kernel_lib.gemm import ConvShape, jit_product, program_tile
+from mid_fast.ops.kernel_lib.gemm import ConvShape, jit_gemm, program_tile
 from mid_fast.ops.kernel_lib.launching import dense, launch, pixel_count
 from mid_fast.ops.kernel_lib.sums import add_parts
 from mid_fast.ops.kernel_lib.tiles import below, channels
@@ -74,7 +74,7 @@ def _load_under_taps(
     return tl.load(x + pixel.to(INDEX) * shape.CIN, inside, 0.0)
 
 
-@jit_product
+@jit_gemm
 def conv_filter_grad_kernel(
     grad: tl.tensor, x: tl.tensor, out: tl.tensor, pixels: tl.int32, share: tl.int32, part_size: tl.int64,
     shape: tl.constexpr, blocks: tl.constexpr,
@@ -105,7 +105,7 @@ def conv_filter_grad_kernel(
     store_part(out, part, total, tl.trans(m), n, shape.COUT, N)
 
 
-@jit_product
+@jit_gemm
 def pixel_moments_kernel(
     left: tl.tensor, right: tl.tensor, out: Moments, pixels: tl.int32, share: tl.int32,
     M: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,

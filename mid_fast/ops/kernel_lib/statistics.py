@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mid_fast.ops import bundles
-from mid_fast.ops.bundles import Gate, Gated
+from mid_fast.ops.bundles import ReluBackward, ReluGrad
 from mid_fast.ops.kernel_lib.launching import group_count, launch, new_output, pixel_count
 from mid_fast.ops.kernel_lib.sums import add_parts
 from mid_fast.ops.kernel_lib.tiles import SHIFT, STATS_ROWS, below, store_stats
@@ -66,12 +66,12 @@ def finish_stats(partials: Tensor, raw: Tensor, affine: Tensor, groups: int, hei
     return stats
 
 
-def new_gate_partials(gate: Gate, tiles: int) -> tuple[Tensor | None, ...]:
-    """Room for the sums that `store_gated` makes, for each of the gate's two norms that it has."""
-    return tuple(None if raw is None else new_partials(raw, tiles) for raw in (gate.raw, gate.shortcut_raw))
+def new_relu_grad_partials(relu_bwd: ReluBackward, tiles: int) -> tuple[Tensor | None, ...]:
+    """Room for the sums that `store_relu_grad` makes, for each of the gate's two norms that it has."""
+    return tuple(None if raw is None else new_partials(raw, tiles) for raw in (relu_bwd.raw, relu_bwd.shortcut_raw))
 
 
-def finish_gate(grad: Tensor, partials: tuple[Tensor | None, ...], gate: Gate) -> Gated:
+def finish_relu_grad(grad: Tensor, partials: tuple[Tensor | None, ...], relu_bwd: ReluBackward) -> ReluGrad:
     """`grad`, with the affine gradients that the tiles' sums add up to."""
-    groups = group_count(gate.stats)
-    return Gated(grad, *add_parts(*(each.unflatten(0, (groups, -1)) for each in partials if each is not None)))
+    groups = group_count(relu_bwd.stats)
+    return ReluGrad(grad, *add_parts(*(each.unflatten(0, (groups, -1)) for each in partials if each is not None)))

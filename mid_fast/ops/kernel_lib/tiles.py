@@ -171,8 +171,8 @@ def has_right_half(start: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr) -> tl
 
 
 @triton.jit
-def store_gated(
-    out: tl.tensor, partials: tl.tuple, grad: tl.tensor, gate: bundles.Gate, group: tl.tensor,
+def store_relu_grad(
+    out: tl.tensor, partials: tl.tuple, grad: tl.tensor, relu_bwd: bundles.ReluBackward, group: tl.tensor,
     rows: Rows, start: tl.tensor, C: tl.constexpr, REGISTERS: tl.constexpr = 255,
 ) -> None:  # fmt: skip
     """Stores g = grad ∘ (the ReLU's input > 0), and the tile's share of the affine gradients of the gate's norms.
@@ -181,38 +181,38 @@ def store_gated(
     thread's `REGISTERS` is done in halves.
     """
     grad = rounded_for(out, grad)  # first, which halves the registers that it takes
-    if (gate.raw is not None or gate.mask is not None) and grad.numel > 64 * (REGISTERS + 1):
+    if (relu_bwd.raw is not None or relu_bwd.mask is not None) and grad.numel > 64 * (REGISTERS + 1):
         left, right = halves(grad)
-        store_gated(out, partials, left, gate, group, rows, start, C, REGISTERS)
+        store_relu_grad(out, partials, left, relu_bwd, group, rows, start, C, REGISTERS)
         if has_right_half(start, grad.shape[1], C):
-            store_gated(out, partials, right, gate, group, rows, start + left.shape[1], C, REGISTERS)
+            store_relu_grad(out, partials, right, relu_bwd, group, rows, start + left.shape[1], C, REGISTERS)
     else:
-        _store_gated(out, partials, grad, gate, group, rows, start, C)
+        _store_relu_grad(out, partials, grad, relu_bwd, group, rows, start, C)
 
 
 @triton.jit
-def _store_gated(
-    out: tl.tensor, partials: tl.tuple, grad: tl.tensor, gate: bundles.Gate, group: tl.tensor,
+def _store_relu_grad(
+    out: tl.tensor, partials: tl.tuple, grad: tl.tensor, relu_bwd: bundles.ReluBackward, group: tl.tensor,
     rows: Rows, start: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = grad.shape[1]
     c = channels(start, WIDTH)
-    if gate.raw is not None:
-        deviation = _load_deviation(gate.raw, gate.stats, group, rows, c, C)
-    if gate.mask is not None:
-        pointers, inside = _mask_bytes(gate.mask, rows, start, C, WIDTH)
+    if relu_bwd.raw is not None:
+        deviation = _load_deviation(relu_bwd.raw, relu_bwd.stats, group, rows, c, C)
+    if relu_bwd.mask is not None:
+        pointers, inside = _mask_bytes(relu_bwd.mask, rows, start, C, WIDTH)
         bits = tl.load(pointers, inside, 0).to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8)[None, None, :])
         grad = tl.where(tl.reshape(bits, grad.shape) != 0, grad, 0.0)
-    elif gate.raw is not None:
-        _, scale, shift = load_norm(gate.stats, group, c, C)
+    elif relu_bwd.raw is not None:
+        _, scale, shift = load_norm(relu_bwd.stats, group, c, C)
         grad = tl.where(deviation * scale + shift > 0, grad, 0.0)
     store_tile(out, grad, rows, c, C)
 
-    if gate.raw is not None:
-        _store_affine_grad(partials[0], grad, deviation, gate.stats, group, rows.tile, c, C)
-    if gate.shortcut_raw is not None:
-        deviation = _load_deviation(gate.shortcut_raw, gate.shortcut_stats, group, rows, c, C)
-        _store_affine_grad(partials[1], grad, deviation, gate.shortcut_stats, group, rows.tile, c, C)
+    if relu_bwd.raw is not None:
+        _store_affine_grad(partials[0], grad, deviation, relu_bwd.stats, group, rows.tile, c, C)
+    if relu_bwd.shortcut_raw is not None:
+        deviation = _load_deviation(relu_bwd.shortcut_raw, relu_bwd.shortcut_stats, group, rows, c, C)
+        _store_affine_grad(partials[1], grad, deviation, relu_bwd.shortcut_stats, group, rows.tile, c, C)
 
 
 @triton.jit

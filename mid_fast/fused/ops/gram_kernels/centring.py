@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32
 
-from mid_fast.ops.bundles import FLOOR_SAMPLES, Lowered, Moments, Normed
-from mid_fast.ops.kernel_lib.gemm import jit_product
+from mid_fast.ops.bundles import FLOOR_SAMPLES, Centred, Moments, Normed
+from mid_fast.ops.kernel_lib.gemm import jit_gemm
 from mid_fast.ops.kernel_lib.launching import dense, launch, new_maps, new_output
 from mid_fast.ops.kernel_lib.pixel_gemm import Shares, share_of_pixels, store_part
 from mid_fast.ops.kernel_lib.sums import add_parts
@@ -64,8 +64,8 @@ def _floor(
 
 
 @jit_pass
-def lower_kernel(
-    x: Normed, result: Lowered, pixels: tl.int32, H: tl.constexpr, W: tl.constexpr, STRIDE: tl.constexpr,
+def centre_kernel(
+    x: Normed, result: Centred, pixels: tl.int32, H: tl.constexpr, W: tl.constexpr, STRIDE: tl.constexpr,
     C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = x − floor."""
@@ -77,21 +77,21 @@ def lower_kernel(
         tl.store(result.floor + rows.group * C + c, floor, below(c, C))
 
 
-def _new_lowered(x: Normed, stride: int, groups: int) -> tuple[Lowered, dict[str, int]]:
+def _new_centred(x: Normed, stride: int, groups: int) -> tuple[Centred, dict[str, int]]:
     out = new_maps(x.raw, x.raw[:, :, ::stride, ::stride].shape)
     height, width = x.raw.shape[2:] if stride > 1 else (1, 1)
-    return Lowered(out, new_output(out, (groups, out.shape[1]), float32)), {"H": height, "W": width, "STRIDE": stride}
+    return Centred(out, new_output(out, (groups, out.shape[1]), float32)), {"H": height, "W": width, "STRIDE": stride}
 
 
-def lower(x: Normed, stride: int, groups: int) -> Lowered:
-    result, sizes = _new_lowered(x, stride, groups)
-    launch_pass(lower_kernel, result.x, groups, dense(x), result, **sizes)
+def centre(x: Normed, stride: int, groups: int) -> Centred:
+    result, sizes = _new_centred(x, stride, groups)
+    launch_pass(centre_kernel, result.x, groups, dense(x), result, **sizes)
     return result
 
 
-@jit_product
-def lower_with_moments_kernel(
-    x: Normed, result: Lowered, moments: Moments, pixels: tl.int32, share: tl.int32,
+@jit_gemm
+def centre_with_moments_kernel(
+    x: Normed, result: Centred, moments: Moments, pixels: tl.int32, share: tl.int32,
     H: tl.constexpr, W: tl.constexpr, STRIDE: tl.constexpr, C: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip
     """X = x − floor, and the sums of X and XᵀX, over a share of a group's pixels."""
@@ -113,12 +113,12 @@ def lower_with_moments_kernel(
         tl.store(result.floor + group * C + c, floor, below(c, C))
 
 
-def lower_with_moments(x: Normed, stride: int, groups: int) -> tuple[Tensor, ...]:
-    (result, sizes), count = _new_lowered(x, stride, groups), x.raw.shape[1]
+def centre_with_moments(x: Normed, stride: int, groups: int) -> tuple[Tensor, ...]:
+    (result, sizes), count = _new_centred(x, stride, groups), x.raw.shape[1]
     side = max(triton.next_power_of_2(count), 16)
     options = fit(Tiling(side, side, 8192 // max(side, 64), 8, 4), (side, side, 128), x.raw)
     shares = Shares.of(result.x, groups, 1, options["blocks"].K)
     parts = Moments(shares.new_parts(x.raw, count), shares.new_parts(x.raw, count, count))
     args = dense(x), result, parts, shares.pixels, shares.share
-    launch(lower_with_moments_kernel, shares.grid, *args, C=count, **sizes, **options)
+    launch(centre_with_moments_kernel, shares.grid, *args, C=count, **sizes, **options)
     return *result, *add_parts(*parts)

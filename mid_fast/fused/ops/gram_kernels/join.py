@@ -5,11 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mid_fast.fused.ops.gram_kernels.norm import BOOST
-from mid_fast.ops.bundles import Activation, Bypass, Gate, Gated, Term, Window
+from mid_fast.ops.bundles import Activation, Bypass, ReluBackward, ReluGrad, Term, Window
 from mid_fast.ops.conv_kernels import conv_input_grad
-from mid_fast.ops.kernel_lib.gemm import jit_product, pointwise_product, program_tile
+from mid_fast.ops.kernel_lib.gemm import jit_gemm, pointwise_gemm, program_tile
 from mid_fast.ops.kernel_lib.launching import dense, launch, new_maps, pixel_count
-from mid_fast.ops.kernel_lib.statistics import finish_gate, new_gate_partials
+from mid_fast.ops.kernel_lib.statistics import finish_relu_grad, new_relu_grad_partials
 from mid_fast.ops.kernel_lib.tiles import (
     SHIFT,
     Rows,
@@ -20,7 +20,7 @@ from mid_fast.ops.kernel_lib.tiles import (
     load_tile,
     stats_row,
     store_activation,
-    store_gated,
+    store_relu_grad,
     tile_rows,
 )
 from mid_fast.ops.kernel_lib.tiling import LARGE, LONGEST_SIDE, SMALL, SQUARE, Tiling, fit, tilings
@@ -28,10 +28,10 @@ from mid_fast.ops.norm_kernels import new_activation
 
 
 @triton.jit
-def _add_product(
+def _add_matmul(
     total: tl.tensor, term: Term, rows: Rows, n: tl.tensor, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr
 ) -> tl.tensor:
-    return pointwise_product(total, term.x, term.filters + rows.group * N * K, rows, n, K, N, True, blocks)
+    return pointwise_gemm(total, term.x, term.filters + rows.group * N * K, rows, n, K, N, True, blocks)
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _store_sum(
         store_activation(result.out, result.mask, total + bias, rows, start, N)
 
 
-@jit_product
+@jit_gemm
 def gram_join_kernel(
     main: Term, shortcut: Term, result: Activation, pixels: tl.int32,
     K: tl.constexpr, SHORTCUT_K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,
@@ -61,9 +61,9 @@ def gram_join_kernel(
     """out = relu(X Aᵀ + bias + the shortcut), which is either maps or another such product."""
     tile, start = program_tile(N, blocks)
     rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
-    total = _add_product(tl.zeros((blocks.M, blocks.N), tl.float32), main, rows, n, K, N, blocks)
+    total = _add_matmul(tl.zeros((blocks.M, blocks.N), tl.float32), main, rows, n, K, N, blocks)
     if shortcut.filters is not None:
-        total = _add_product(total, shortcut, rows, n, SHORTCUT_K, N, blocks)
+        total = _add_matmul(total, shortcut, rows, n, SHORTCUT_K, N, blocks)
     _store_sum(total, main, shortcut, result, rows, start, N)
 
 
@@ -84,35 +84,37 @@ def gram_join(main: Term, shortcut: Term, *, tiling: Tiling) -> Activation:
 def gram_correction(feedback: Tensor, filters: Tensor, *, tiling: Tiling) -> Tensor:
     """As the input gradient of a 1×1 convolution, with the feedback's rows for pixels."""
     pixels, filters = feedback.mT[..., None], filters[:, :, None, None]
-    result = conv_input_grad(pixels, filters, Window(1), list(pixels.shape[2:]), Bypass(), Gate(), tiling=tiling)
+    result = conv_input_grad(
+        pixels, filters, Window(1), list(pixels.shape[2:]), Bypass(), ReluBackward(), tiling=tiling
+    )
     return result.grad[..., 0].mT
 
 
-@jit_product
+@jit_gemm
 def gram_input_grad_kernel(
-    grad: tl.tensor, x: tl.tensor, filters: tl.tensor, correction: tl.tensor, gate: Gate,
+    grad: tl.tensor, x: tl.tensor, filters: tl.tensor, correction: tl.tensor, relu_bwd: ReluBackward,
     out: tl.tensor, partials: tl.tuple, pixels: tl.int32, K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = (D A + [X, 1] · correction / BOOST) ∘ (the ReLU's input > 0), with the sums of `store_gated`."""
+    """out = (D A + [X, 1] · correction / BOOST) ∘ (the ReLU's input > 0), with the sums of `store_relu_grad`."""
     tile, start = program_tile(N, blocks)
     rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
     correction += rows.group * (N + 1) * N
-    total = pointwise_product(tl.zeros((blocks.M, blocks.N), tl.float32), x, correction, rows, n, N, N, False, blocks)
+    total = pointwise_gemm(tl.zeros((blocks.M, blocks.N), tl.float32), x, correction, rows, n, N, N, False, blocks)
     offset = tl.load(correction + N * N + n, below(n, N), 0.0).to(tl.float32)
     total = tl.where(rows.live, (total + offset) * (1 / BOOST), 0.0)
-    total = pointwise_product(total, grad, filters + rows.group * K * N, rows, n, K, N, False, blocks)
-    store_gated(out, partials, total, gate, rows.group, rows, start, N, blocks.REGISTERS)
+    total = pointwise_gemm(total, grad, filters + rows.group * K * N, rows, n, K, N, False, blocks)
+    store_relu_grad(out, partials, total, relu_bwd, rows.group, rows, start, N, blocks.REGISTERS)
 
 
 @tilings(SQUARE, SMALL, LARGE)
 def gram_input_grad(
-    grad: Tensor, x: Tensor, filters: Tensor, correction: Tensor, gate: Gate, *, tiling: Tiling
-) -> Gated:
+    grad: Tensor, x: Tensor, filters: Tensor, correction: Tensor, relu_bwd: ReluBackward, *, tiling: Tiling
+) -> ReluGrad:
     groups, k, n = filters.shape
-    out, gate, pixels = new_maps(x, x.shape), dense(gate), pixel_count(x) // groups
-    options = fit(tiling, (LONGEST_SIDE, n, n), grad, x, column_sums=n * (gate.raw is not None))
+    out, relu_bwd, pixels = new_maps(x, x.shape), dense(relu_bwd), pixel_count(x) // groups
+    options = fit(tiling, (LONGEST_SIDE, n, n), grad, x, column_sums=n * (relu_bwd.raw is not None))
     tiles = groups * triton.cdiv(pixels, options["blocks"].M)
-    partials = new_gate_partials(gate, tiles)
-    args = *map(dense, (grad, x, filters, correction)), gate, out, partials, pixels
+    partials = new_relu_grad_partials(relu_bwd, tiles)
+    args = *map(dense, (grad, x, filters, correction)), relu_bwd, out, partials, pixels
     launch(gram_input_grad_kernel, (tiles * triton.cdiv(n, options["blocks"].N),), *args, K=k, N=n, **options)
-    return finish_gate(out, partials, gate)
+    return finish_relu_grad(out, partials, relu_bwd)

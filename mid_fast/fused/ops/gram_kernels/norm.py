@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mid_fast.ops import bundles
-from mid_fast.ops.bundles import GramGrad, GramNorm, Lowered, Moments
+from mid_fast.ops.bundles import Centred, GramGrad, GramNorm, Moments
 from mid_fast.ops.kernel_lib.gemm import program_tile
 from mid_fast.ops.kernel_lib.launching import dense, launch, new_output, pixel_count
 from mid_fast.ops.kernel_lib.tiles import (
@@ -54,10 +54,10 @@ def _fold(
     """From whole rows of W · XᵀX: T = W · XᵀX / M − (W m) mᵀ, var = Σ W ∘ T, A = round(a W) and bias = β − A m."""
     c = channels(0, spread.shape[1])
     w, m = load_tile(weight, rows, c, CIN), _per_input(sums, own.group, c, CIN) / pixels
-    lowered_mean = tl.sum(w * m, 1, keep_dims=True)
-    covariance = spread / pixels - lowered_mean * m
+    centred_mean = tl.sum(w * m, 1, keep_dims=True)
+    covariance = spread / pixels - centred_mean * m
     variance = tl.maximum(tl.sum(w * covariance, 1, keep_dims=True), 0.0, propagate_nan=tl.PropagateNan.ALL)
-    mean = lowered_mean + tl.sum(w * _per_input(floor, own.group, c, CIN), 1, keep_dims=True)
+    mean = centred_mean + tl.sum(w * _per_input(floor, own.group, c, CIN), 1, keep_dims=True)
     scale, beta = store_stats(out.stats, affine, own.group, mean, variance, pixels, rows.index, COUT)
 
     filters = rounded_for(out.filters, scale * w)
@@ -113,7 +113,7 @@ def _whole_rows(weight: Tensor) -> tuple[int, dict[str, Any]]:
     return triton.cdiv(cout, height), {"CIN": cin, "COUT": cout, "HEIGHT": height, "WIDTH": width, "num_warps": 8}
 
 
-def gram_norm(x: Lowered, moments: Moments, weight: Tensor, affine: Tensor) -> GramNorm:
+def gram_norm(x: Centred, moments: Moments, weight: Tensor, affine: Tensor) -> GramNorm:
     groups, (cout, cin) = len(affine), weight.shape
     stats = new_output(weight, (groups, bundles.STATS_ROWS, cout))
     out = GramNorm(new_output(x.x, (groups, cout, cin)), stats, new_output(weight, (groups, cout, cin)))
