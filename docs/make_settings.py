@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from mid_fast.settings.bounds import bounds_of
+from mid_fast.settings import types
 from mid_fast.settings.groups import GROUPS
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -25,7 +25,9 @@ def descriptions(group):
 def allowed(field):
     if get_origin(field.type) is Literal:
         return ", ".join(f"`{choice}`" for choice in get_args(field.type))
-    return bounds.words.replace(str(2**63 - 1), "2⁶³ − 1") if (bounds := bounds_of(field)) else ""
+    words = {getattr(types, name): getattr(types, name).__doc__ for name in types.__all__}
+    kinds = [field.type, *get_args(field.type), *(inner for kind in get_args(field.type) for inner in get_args(kind))]
+    return next((words[kind] for kind in kinds if kind in words), "")
 
 
 def section(group):

@@ -57,7 +57,7 @@ def _config(row: Row, configs: list[str], flags: dict[str, Any]) -> Config:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command."""
-    flags = _parser().parse_args(argv, defaults=False).as_dict()
+    flags = recipes.parse_flags(_parser(), argv)
     own = {name: flags.pop(name, None) for name in ("out", "table", "rows", "seeds", "trials", "gpus", "config")}
     out, configs = Path(own["out"]).expanduser(), own["config"] or []
     rows = _rows(own)

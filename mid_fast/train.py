@@ -26,7 +26,7 @@ def _parser() -> ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> Metrics | None:
     """Runs the command, and returns what `Trainer.fit` does."""
-    trainer = Trainer(**_parser().parse_args(argv, defaults=False).as_dict())
+    trainer = Trainer(**recipes.parse_flags(_parser(), argv))
     metrics = trainer.fit()
     if cli.is_first_process():
         from mid_fast.reporting.table import before_and_after, score_table

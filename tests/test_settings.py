@@ -112,10 +112,9 @@ def test_bad_settings_are_refused_by_name(text, message, tmp_path):
         resolved(tmp_path / "mine.yaml")
 
 
-def test_an_unknown_flag_is_refused(capsys):
-    with pytest.raises(SystemExit):
+def test_an_unknown_flag_is_refused():
+    with pytest.raises(UserError, match="--epoch"):
         train.main(["--epoch", "3"])
-    assert "--epoch" in capsys.readouterr().err
 
 
 def test_the_settings_page_is_up_to_date():

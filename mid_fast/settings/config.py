@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from mid_fast.runtime.errors import UserError
-from mid_fast.settings.bounds import bounds_of
 from mid_fast.settings.groups import (
     RESNET_BLOCKS,
     AugmentationSettings,
@@ -34,20 +33,13 @@ class Config(
     AugmentationSettings,
     DataSettings,
 ):
-    """Every group's settings. Making one raises a `UserError` that names each impossible value."""
+    """Every group's settings. Making one raises a `UserError` for settings that contradict each other."""
 
     def __post_init__(self) -> None:
-        rules = list(self._broken_bounds()) or self._broken_combinations()
-        if problems := [f"{name} must {rule}, not {getattr(self, name)}" for name, rule in rules]:
+        if empty := [f.name for f in fields(self) if getattr(self, f.name) is None and f.default is not None]:
+            raise UserError(f"{empty[0]} needs a value")
+        if problems := [f"{name} must {rule}, not {getattr(self, name)}" for name, rule in self._broken_combinations()]:
             raise UserError("; ".join(problems))
-
-    def _broken_bounds(self) -> Iterator[tuple[str, str]]:
-        for field in fields(self):
-            value, bounds = getattr(self, field.name), bounds_of(field)
-            if value is None and field.default is not None:
-                raise UserError(f"{field.name} needs a value")
-            if bounds and not bounds.admit(value):
-                yield field.name, f"be {bounds.words}"
 
     def _broken_combinations(self) -> Iterator[tuple[str, str]]:
         if self.regions > self.height:

@@ -1,6 +1,7 @@
 """Recipes, overrides and YAML files of settings."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from difflib import get_close_matches
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_settings
 
 from mid_fast.runtime.errors import UserError
 from mid_fast.runtime.files import read_text
+from mid_fast.settings import types
 from mid_fast.settings.config import Config
 from mid_fast.settings.groups import GROUPS
 
@@ -57,9 +59,20 @@ def typed(keywords: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"there is no setting {unknown[0]}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
     plain = {name: _plain(value) for name, value in keywords.items()}
     try:
-        return add_settings(ArgumentParser(exit_on_error=False)).parse_object(plain, defaults=False).as_dict()
+        return _values(add_settings(ArgumentParser(exit_on_error=False)).parse_object(plain, defaults=False))
     except ArgumentError as error:
         raise UserError(_one_line(error)) from None
+
+
+def _values(parsed: Namespace) -> dict[str, Any]:
+    """As built-in types. The parser gives subclasses of int and float, which YAML cannot write."""
+
+    def built_in(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(built_in, value))
+        return value.real if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+    return {name: built_in(value) for name, value in parsed.as_dict().items()}
 
 
 def _plain(value: Any) -> Any:
@@ -69,7 +82,18 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist() if hasattr(value, "tolist") else value
 
 
+def parse_flags(parser: ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
+    """Only those that were given. A bad one is refused in one line, without the long list of all the others."""
+    parser.exit_on_error = False
+    try:
+        return _values(parser.parse_args(argv, defaults=False))
+    except ArgumentError as error:
+        raise UserError(f"{_one_line(error)}. See --help") from None
+
+
 def _one_line(error: Exception) -> str:
+    if found := re.search(r'key "(\w+)".*type (\w+):[^\n]*restriction', str(error), re.DOTALL):
+        return f"{found[1]} must be {getattr(types, found[2]).__doc__}"
     return " ".join(str(error).split("Source:")[0].split())
 
 
@@ -145,6 +169,6 @@ def parse_settings(text: str, source: str) -> dict[str, Any]:
     parser = add_settings(ArgumentParser(exit_on_error=False))
     parser.add_argument("--base", type=str | list[str])
     try:
-        return parser.parse_string(text, defaults=False).as_dict()
+        return _values(parser.parse_string(text, defaults=False))
     except (ArgumentError, yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source}: {_one_line(error)}") from None
