@@ -40,7 +40,7 @@ def trained(root, recipe, seed, out):
     return json.loads((out / "metrics.json").read_text(encoding="utf-8")), seconds
 
 
-def figures(metrics, seconds):
+def numbers(metrics, seconds):
     """In the order of `HEADERS`. A benchmark's own protocol gives its first setting."""
     result = metrics["results"].get(DIRECTION) or next(iter(metrics["results"].values()))
     keeps = (metrics["thresholds"].get(DIRECTION) or {}).get("keeps")
@@ -62,12 +62,12 @@ def main(argv=None):
     args, rows = parser.parse_args(argv), []
     with tempfile.TemporaryDirectory() as scratch:
         for place, root in enumerate(args.data):
-            methods = {"edge histograms": [figures(edges.tuned(root)[1], None)]}
+            methods = {"edge histograms": [numbers(edges.tuned(root)[1], None)]}
             for number, recipe in enumerate(args.recipes):
                 runs = (
                     (seed, Path(args.out or scratch, f"set{place}-recipe{number}-seed{seed}")) for seed in args.seeds
                 )
-                methods[recipe] = [figures(*trained(root, recipe, seed, out)) for seed, out in runs]
+                methods[recipe] = [numbers(*trained(root, recipe, seed, out)) for seed, out in runs]
                 print(root.name, recipe, methods[recipe], file=sys.stderr)
             rows += [(root.name, name, *map(summary, zip(*runs, strict=True))) for name, runs in methods.items()]
     print(tabulate(rows, HEADERS, "github", disable_numparse=True))

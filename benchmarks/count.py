@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.products import work_of
+from benchmarks.gemms import work_of
 from benchmarks.step import TINY
 from mid_fast.fused import Fused
 from mid_fast.ops.autotune.autotuner import Autotuner, signature
@@ -31,7 +31,7 @@ from support.launches import OneTiling, arguments, kernel_name
 from support.machine_code import compile_for, machine_code
 from support.workload import noise_stepper
 
-# The SXM card's data sheet, a second. Three TF32 products, at half the 16-bit rate, make one of float32.
+# The SXM GPU's data sheet, a second. Three TF32 products, at half the 16-bit rate, make one of float32.
 MULTIPROCESSORS = 132
 BYTES, INSTRUCTIONS = 3.35e12, MULTIPROCESSORS * 4 * 1.98e9
 L2_BYTES = 7e12  # an estimate, since no data sheet has it

@@ -21,8 +21,8 @@ from benchmarks import step
 from support.stages import Stage, run_all
 
 _STEP_STAGES = "auto", "stock", "stock-compiled"
-# What the emulated GPU cannot vouch for comes first: the CUDA kernels, real graphs, and then the compiled Triton.
-_TELLING_TESTS = [f"tests/test_{name}.py" for name in ("ranking", "step", "kernels")]
+# What the emulated GPU cannot check comes first: the CUDA kernels, real graphs, and then the compiled Triton.
+_TELLING_TESTS = ["tests/ops/test_ranking.py", "tests/training/test_step.py", "tests/ops/test_kernels.py"]
 _MOST_WORKERS = 12  # each holds a CUDA context
 
 

@@ -22,7 +22,7 @@ from tabulate import tabulate
 from mid_fast import Encoder, Gallery, Trainer, decompose, ops
 from mid_fast.data.layouts import open_dataset
 from mid_fast.data.store import ImageStore
-from mid_fast.data.synthetic import write_figures
+from mid_fast.data.synthetic import write_synthetic
 from mid_fast.training.loop import Loop
 from mid_fast.training.run import Run
 
@@ -77,7 +77,7 @@ def site(request, tmp_path_factory):
     """A dataset and a run's settings. The tests below run in order, and each uses what the last one left."""
     train, test, images, gallery, settings = SIZES[request.param]
     folder = tmp_path_factory.mktemp(request.param)
-    write_figures(data := folder / "data", train, test, images, seed=7)
+    write_synthetic(data := folder / "data", train, test, images, seed=7)
     settings = settings | {"data": data, "weights": "random", "epochs": 1, "report": False, "device": "cpu"}
     files, config = sorted(data.rglob("*.jpg")), Trainer(**settings).config
     return SimpleNamespace(

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from mid_fast import Encoder
 from mid_fast.data.layouts import open_dataset
-from mid_fast.data.synthetic import write_figures
+from mid_fast.data.synthetic import write_synthetic
 from mid_fast.evaluation.protocols import protocol_for
 from mid_fast.evaluation.rerank import reranked_scores
 from mid_fast.evaluation.scores import score
@@ -64,7 +64,7 @@ def test_rerank(contender, measure):
 
 @pytest.fixture(scope="module")
 def crops(tmp_path_factory):
-    write_figures(root := tmp_path_factory.mktemp("crops") / "figures", train=0, test=64)
+    write_synthetic(root := tmp_path_factory.mktemp("crops") / "figures", train=0, test=64)
     return sorted(root.glob("test/*/visible/*.jpg"))
 
 

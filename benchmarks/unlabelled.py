@@ -45,7 +45,7 @@ def write_tracks(root, file, seen_once, seed):
     return {root / sample.path: sample.identity for sample in kept}
 
 
-def figures(root, seen_once, seed, folder):
+def numbers(root, seen_once, seed, folder):
     """In the order of `HEADERS`."""
     truth = write_tracks(root, folder / "tracks.csv", seen_once, seed)
     trainer, start = Trainer(data=folder / "tracks.csv", out=folder / "run", seed=seed), time.perf_counter()
@@ -72,5 +72,5 @@ if __name__ == "__main__":
     args, runs = parser.parse_args(), []
     for seed in args.seeds:
         with tempfile.TemporaryDirectory() as folder:
-            runs.append(figures(args.data.resolve(), args.seen_once, seed, Path(folder).resolve()))
+            runs.append(numbers(args.data.resolve(), args.seen_once, seed, Path(folder).resolve()))
     print(tabulate([*runs, map(summary, zip(*runs, strict=True))], HEADERS, "github", floatfmt=".1f"))

@@ -1,4 +1,4 @@
-# A narrow ResNet-18 on generated figures: quick, and with nothing to download.
+# A narrow ResNet-18 on synthetic people: quick, and with nothing to download.
 data: synthetic
 backbone: resnet18
 weights: random

@@ -91,7 +91,7 @@ void reward_cuda(const RewardProblem& p, int device, uintptr_t stream) {
 }
 
 const char* cuda_obstacle() {
-  // Fails where the driver is older than the toolkit, or the card older than every compiled architecture.
+  // Fails where the driver is older than the toolkit, or the GPU older than every compiled architecture.
   cudaFuncAttributes attributes;
   const cudaError_t status = cudaFuncGetAttributes(&attributes, reward_pairs);
   cudaGetLastError();

@@ -1,4 +1,4 @@
-"""Train MID. With no arguments, trains a small demo on synthetic figures."""
+"""Train MID. With no arguments, trains a small demo on synthetic people."""
 
 from collections.abc import Sequence
 

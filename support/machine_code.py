@@ -1,4 +1,4 @@
-"""Compiles recorded launches for a card that is not there, and reads their machine code."""
+"""Compiles recorded launches for a GPU that is not there, and reads their machine code."""
 
 import re
 import subprocess

@@ -131,7 +131,7 @@ def _snapshot(image: ImageLike) -> ImageLike:
         return image
     if not isinstance(image, Image.Image):
         return np.array(image.numpy(force=True) if hasattr(image, "numpy") else image)
-    # Pillow misreads some deep files, so one that it has only opened is read as any other file is.
+    # Pillow misreads some 16-bit files, so one that it has only opened is read as any other file is.
     if getattr(image, "tile", None) and getattr(image, "filename", "") and getattr(image, "n_frames", 1) == 1:
         return image.filename  # type: ignore[attr-defined]
     with suppress(OSError):  # decoding will name it
@@ -165,12 +165,12 @@ def _check_header(content: bytes, tags: Mapping[int, Any]) -> None:
         header = Image.open(io.BytesIO(content))
     except Image.DecompressionBombError:
         raise ValueError(f"it is too large (at most {MOST_PIXELS:,} pixels)") from None
-    except (OSError, ValueError, SyntaxError):  # Pillow does not know every kind of deep file
+    except (OSError, ValueError, SyntaxError):  # Pillow does not know every kind of 16-bit file
         return
     _check_size(header.height, header.width)
     bits = tags.get(ExifTags.Base.BitsPerSample, (8,))
     if tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(bits) > 1 and bits[0] > 8:
-        raise ValueError("its deep channels are stored as separate planes; save one channel, or interleave them")
+        raise ValueError("it stores channels of over 8 bits as separate planes; save one channel, or interleave them")
 
 
 def _from_file(content: bytes) -> np.ndarray:

@@ -67,7 +67,7 @@ class Row(NamedTuple):
 
 
 def is_guess(identity: str) -> bool:
-    """Whether no person has vouched for it. That includes none at all."""
+    """Whether no person has confirmed it. That includes none at all."""
     return not identity or identity.startswith(GUESS)
 
 

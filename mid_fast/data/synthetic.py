@@ -1,4 +1,4 @@
-"""Generated figures for the demo. Build and clothing pattern cross the modalities; colour and warmth do not."""
+"""Synthetic people for the demo. Build and clothing pattern cross the modalities; colour and warmth do not."""
 
 import os
 import shutil
@@ -20,11 +20,11 @@ def dataset_root(data: str | os.PathLike[str]) -> Path:
         return Path(data).expanduser()
     root = cache_folder("datasets") / SYNTHETIC
     with exclusive(root):
-        write_figures(root)
+        write_synthetic(root)
     return root
 
 
-def write_figures(root: Path, train: int = 160, test: int = 100, images: int = 4, seed: int = 0) -> None:
+def write_synthetic(root: Path, train: int = 160, test: int = 100, images: int = 4, seed: int = 0) -> None:
     """Writes a dataset in the folder layout, unless `root` exists."""
     if root.exists():
         return
@@ -40,11 +40,11 @@ def write_figures(root: Path, train: int = 160, test: int = 100, images: int = 4
             tones = rng.integers(110, 256, (5, 3) if modality == "visible" else (5, 1)) * np.ones(3, int)
             tones[2] //= 4
             for index in range(images):
-                _figure(build, tones, modality, rng).save(folder / f"{index}.jpg", quality=90)
+                _person(build, tones, modality, rng).save(folder / f"{index}.jpg", quality=90)
     scratch.rename(root)
 
 
-def _figure(build: np.ndarray, tones: np.ndarray, modality: str, rng: np.random.Generator) -> Image.Image:
+def _person(build: np.ndarray, tones: np.ndarray, modality: str, rng: np.random.Generator) -> Image.Image:
     skin, top, pattern, trousers, bag = (tuple(tone) for tone in tones.tolist())
     channels = 3 if modality == "visible" else 1
     backdrop = rng.integers(0, 90 if modality == "visible" else 50, (4, 2, channels)) * np.ones(3)

@@ -1,9 +1,9 @@
 """Thresholds with a known rate of false alarms, from people that a model was not trained on.
 
-A query's cosines to everyone rise and fall together, so a match is judged by its *standing*: its score less the query's
+A query's cosines to everyone rise and fall together, so a match is judged by its *z-score*: its score less the query's
 mean over the gallery, in standard deviations. A false alarm is a search for someone absent in which any entry passes.
 A calibration holds, for each pair of modalities and several sizes of gallery, the distributions of the best stranger's
-standing and of the best true match's. It holds no embedding, so a model that carries it shows no one.
+z-score and of the best true match's. It holds no embedding, so a model that carries it shows no one.
 
 Without labels, a query's best match may be its own person or a stranger. So that person is left out of every ranking,
 and a margin stands for what a stranger would have added. Nothing is then known of true matches.
@@ -30,14 +30,14 @@ _LEVELS = np.concatenate([np.linspace(0, 0.95, 96), np.linspace(0.9525, 1, 20)])
 
 
 class Threshold(NamedTuple):
-    """The standing that a match must exceed, and the share of searches for someone present in which a true one does."""
+    """The z-score that a match must exceed, and the share of searches for someone present in which a true one does."""
 
     standing: float
     keeps: float | None  # unknown without labels
 
 
 class TooLittleData(Exception):
-    """Says why no threshold can be vouched for."""
+    """Says why there is too little data for a threshold."""
 
 
 def pair_name(query: str, gallery: str) -> str:
@@ -170,7 +170,7 @@ def threshold(calibration: Calibration, pair: str, rate: float, entries: int, tr
     if each < resolution:
         least = 1 - (1 - resolution) ** max(size / galleries[-1]["size"], 1)
         raise TooLittleData(
-            f"the model was calibrated on {people} people, which in a gallery of this size can vouch for no rate below "
+            f"the model was calibrated on {people} people, so the lowest false-alarm rate for this gallery is "
             f"{min(math.ceil(1000 * least) / 1000, 1):g}"
         )
     places = np.log([gallery["size"] for gallery in galleries])

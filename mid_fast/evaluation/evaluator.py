@@ -60,7 +60,7 @@ class EvaluationSet(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """The scores, the embeddings that gave them, and the thresholds that they can vouch for."""
+    """The scores, the embeddings that gave them, and the calibration that they give."""
 
     metrics: Metrics
     features: np.ndarray

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from mid_fast.settings.recipes import override_settings
 
-Figures = dict[str, dict[str, tuple[float, float]]]  # layout's recipe → setting → (rank-1, mAP)
+PaperScores = dict[str, dict[str, tuple[float, float]]]  # layout's recipe → setting → (rank-1, mAP)
 
 
 class Row(NamedTuple):
@@ -14,7 +14,7 @@ class Row(NamedTuple):
     label: str
     overrides: tuple[str, ...] = ()
     settings: dict[str, Any] | None = None
-    paper: Figures | None = None
+    paper: PaperScores | None = None
     recipe: str | None = None  # in place of the sweep's
 
     def changes(self) -> dict[str, Any]:
@@ -22,7 +22,7 @@ class Row(NamedTuple):
         return override_settings(self.overrides) | (self.settings or {})
 
 
-def _paper(regdb: tuple[float, float], sysu: tuple[float, float]) -> Figures:
+def _paper(regdb: tuple[float, float], sysu: tuple[float, float]) -> PaperScores:
     """The paper does not say which draw it used; the community's is the usual one."""
     return {"regdb": {"visible_to_infrared": regdb}, "sysu": {"community/all/single": sysu}}
 

@@ -1,4 +1,4 @@
-"""Training on the fused ops, whose products have plain main loops and whose norms live in epilogues and weights.
+"""Training on the fused ops, whose GEMMs have plain main loops and whose norms live in epilogues and weights.
 
 docs/ops.md has a diagram of a bottleneck block, forward and backward.
 

@@ -31,7 +31,7 @@ from mid_fast.settings.modality import ALL, PAIR
 
 
 class Fused(Backend[Node]):
-    """For training mode only. It runs on any device, since every op has a plain version."""
+    """For training mode only. It runs on any device, since every op has a reference."""
 
     def __init__(self) -> None:
         self._weights: dict[ConvNorm, Weights] = {}
@@ -134,7 +134,7 @@ class Fused(Backend[Node]):
         return out
 
     def _folded(self, unit: ConvNorm, source: Normed, modalities: slice) -> tuple[Term, Callable[..., ReluGrad]]:
-        """A 1×1 unit as a term of a sum, and the step that takes the sum's gradient back through it and a gate."""
+        """A 1×1 unit as a term of a sum, and the step that takes the sum's gradient back through it and a ReLU."""
         layer = self._layer(unit, modalities)
         weight, groups = layer.filters[0].flatten(1), len(layer.affine)
         fields = self._run(centre_with_moments, source, layer.window.stride, groups)
@@ -196,7 +196,7 @@ class Fused(Backend[Node]):
         result = gem_forward(x.values, stripes, p, FLOOR)
 
         def backward(grad: Tensor) -> None:
-            # GeM's floor stops the gradient wherever the ReLU would, so a gate is needed only for its norms' sums.
+            # GeM's floor stops the gradient wherever the ReLU would, so its backward serves only the norms' sums.
             x.gradient = relu_grad(
                 gem_grad(x.values, result, grad, p, FLOOR), ReluBackward() if x.relu_bwd.raw is None else x.relu_bwd
             )
@@ -205,7 +205,7 @@ class Fused(Backend[Node]):
         return attached(result, self._link, backward)
 
     def summaries(self, units: Sequence[ConvNorm], pair: Node, regions: int) -> list[Tensor]:
-        # One product for all the units, which reads the two halves of the batch where they lie.
+        # One GEMM for all the units, which reads the two halves of the batch where they lie.
         filters = torch.cat([unit.conv.filters(PAIR) for unit in units], 1)
         affine = torch.cat([unit.affine for unit in units], 2)
         x, window, tape = pair.values, window_of(units[0])._replace(stack=2), Tape([filters, affine])

@@ -16,7 +16,7 @@ class Node:
     """A ReLU's output, and the way back through it.
 
     One convolution reads it, and perhaps a shortcut. Backward, the shortcut leaves its gradient in `bypass`; the
-    convolution adds its own, takes the sum through the `relu_bwd` and leaves it in `gradient`, for the layer that wrote it.
+    convolution adds its own, takes the sum through `relu_bwd` and leaves it in `gradient`, for the layer before.
     """
 
     def __init__(self, run: Op, relu_bwd: ReluBackward, values: Tensor | None = None) -> None:
@@ -65,12 +65,12 @@ class Node:
 
 
 class Join(Node):
-    """A bottleneck block's output. The next block's first 1×1 shares a pass over it each way, with a seam op."""
+    """A bottleneck block's output. The next block's first 1×1 shares a pass over it each way, with a cross-block op."""
 
     def __init__(self, run: Op, main: Term, shortcut: Term) -> None:
         super().__init__(run, ReluBackward())
         self._main, self._shortcut = main, shortcut
-        self.cross: Moments | None = None  # of the gradient with the main term's input, if a seam has summed them
+        self.cross: Moments | None = None  # of the gradient with the main term's input, once they are summed
         self.shortcut_cross: Moments | None = None
 
     def _compute(self) -> Tensor:

@@ -20,7 +20,7 @@ class Weights(NamedTuple):
 
     filters: Tensor
     affine: Tensor
-    operand: Tensor  # the filters as the unit's product reads them
+    operand: Tensor  # the filters as the unit's GEMM reads them
     window: Window
 
 
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
 
     @property
     def filters(self) -> Tensor:
-        """Those of the batch's modalities, as the product reads them."""
+        """Those of the batch's modalities, as the GEMM reads them."""
         return self.weights.operand[self.filter_rows]
 
     @property

@@ -94,7 +94,7 @@ class Match(Entry):
     """An entry as a search found it."""
 
     score: float = 0.0  # the cosine
-    standing: float = 0.0  # the score less the query's mean over that modality, in its standard deviations there
+    standing: float = 0.0  # the score as a z-score among this query's scores in that modality
     above_threshold: bool | None = None  # None where there is no threshold
 
 

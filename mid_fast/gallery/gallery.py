@@ -469,6 +469,6 @@ class Gallery:
 
 def _match(entry: Entry, hit: nearest.Hit, bar: float | None) -> Match:
     # Past `__init__`, which sets a frozen class's fields one by one, and would take longer than a small search.
-    match, verdict = object.__new__(Match), None if bar is None else hit.standing > bar
-    vars(match).update(vars(entry), score=hit.score, standing=hit.standing, above_threshold=verdict)
+    match, verdict = object.__new__(Match), None if bar is None else hit.z_score > bar
+    vars(match).update(vars(entry), score=hit.score, standing=hit.z_score, above_threshold=verdict)
     return match

@@ -15,7 +15,7 @@ _QUERIES_AT_ONCE = 128
 _FEW_ENTRIES = 2048  # up to this many, every score is computed exactly
 # A query may list this share of the gallery, and this many for each match. If it needs more, every score is computed.
 _LISTED_SHARE, _LISTED_A_MATCH = 1 / 8, 64
-_LEAST_SPREAD = 30  # in units of the estimates' noise; with less, a query's standings could not be taken from them
+_LEAST_SPREAD = 30  # in units of the estimates' noise; with less, a query's z-scores could not be taken from them
 
 
 class Hit(NamedTuple):
@@ -23,7 +23,7 @@ class Hit(NamedTuple):
 
     slot: int
     score: float  # the cosine, re-ranked or not, so that a threshold always means the same
-    standing: float  # see `scoring.calibration`
+    z_score: float  # see `evaluation.calibration`
 
 
 class Nearest(NamedTuple):

@@ -16,7 +16,7 @@ from mid_fast.settings.modality import PAIR
 
 
 class Eager(Backend[Tensor]):
-    """The library path on a GPU, the fastest on a CPU, and the only one that also runs in eval mode."""
+    """The cuDNN fallback on a GPU, the fastest on a CPU, and the only one that also runs in eval mode."""
 
     momentum = NORM_MOMENTUM  # of the running statistics
 

@@ -1,4 +1,4 @@
-"""What the kernels and their plain versions pass around. It imports without Triton.
+"""What the kernels and their references pass around. It imports without Triton.
 
 Maps are (N, C, H, W) to torch and rows of channels, NHWC, to the kernels. A batch is G equal *groups* of images, each
 with its own filters or its own norm; an operand with G = 1 is shared by all.
@@ -23,7 +23,7 @@ LARGEST_FILTER = 15  # a kernel keeps a bit for each row and each column of the 
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:
-    """Whether products of this dtype drop to TF32: they follow cuDNN's switch."""
+    """Whether GEMMs of this dtype drop to TF32: they follow cuDNN's switch."""
     return dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
@@ -59,7 +59,7 @@ class ReluBackward(NamedTuple):
 
 
 class ReluGrad(NamedTuple):
-    """A gradient taken back through a `ReluBackward`, and the affine gradients of the gate's norms."""
+    """A gradient taken back through a `ReluBackward`, and the affine gradients of the norms before the ReLU."""
 
     grad: Tensor
     d_affine: Tensor | None = None
@@ -106,7 +106,7 @@ class GramNorm(NamedTuple):
     """A 1×1 convolution of weights W, (Cout, Cin), with its batch norm folded in."""
 
     filters: Tensor  # (G, Cout, Cin): W times SCALE, rounded
-    stats: Tensor  # their SHIFT is the bias of that product
+    stats: Tensor  # their SHIFT is the bias of that GEMM
     covariance: Tensor  # (G, Cout, Cin): of the convolution's output with its input
 
 
@@ -136,7 +136,7 @@ class CrossBlock(NamedTuple):
 
 
 class CrossBlockGrad(NamedTuple):
-    """The gradients at a seam's ReLU and of its 1×1's filters, and the first's `Moments` with the join's input."""
+    """The gradients at a block's last ReLU and of the next 1×1, and the first's `Moments` with the join's input."""
 
     grad: Tensor
     d_filters: Tensor

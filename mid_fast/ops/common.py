@@ -89,7 +89,7 @@ def inner_products(first: Tensor, second: Tensor) -> Tensor:
 
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
-    """Products and convolutions in true float32, whatever autocast and the TF32 switches say."""
+    """GEMMs and convolutions in true float32, whatever autocast and the TF32 switches say."""
     backends: Any = torch.backends
     own = [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv]
     changed = []

@@ -1,7 +1,7 @@
-"""A convolution's three products: the plain versions of `kernels/conv.py` and `kernels/outer.py`.
+"""A convolution's three GEMMs.
 
-`filters` is (G, Cout, S, S, Cin), and group g of the batch uses filters[g]. Where a kernel has an epilogue, its plain
-version calls a norm op, so that choosing cuDNN for a product costs one pass and no more.
+`filters` is (G, Cout, S, S, Cin), and group g of the batch uses filters[g]. Where a kernel has an epilogue, its
+reference calls a norm op, so that choosing cuDNN for a GEMM costs one pass and no more.
 """
 
 from types import ModuleType
@@ -93,7 +93,7 @@ def _check_conv_forward(
     result: Normed, x: Tensor, filters: Tensor, affine: Tensor | None, window: Window
 ) -> Comparisons:
     exact, terms = exact_and_terms(conv_forward, x, filters, None, window)
-    yield close("the output", result.raw, exact.raw, terms.raw, product=True)
+    yield close("the output", result.raw, exact.raw, terms.raw, gemm=True)
     if result.stats is not None and affine is not None:
         yield from norm_stats.check(result.stats, result.raw, affine)
 

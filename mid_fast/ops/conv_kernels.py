@@ -1,4 +1,4 @@
-"""A convolution's output and input gradient, as implicit products with batch norm's sums in their epilogues.
+"""A convolution's output and input gradient, as implicit GEMMs with batch norm's sums in their epilogues.
 
 One launch serves all groups, each tile reading its own group's filters and stats. An operand with one group is
 shared: `group % 1` is 0.
@@ -92,7 +92,7 @@ def conv_input_grad_kernel(
     """out = (grad ∗ᵀ filters + bypass) ∘ (the ReLU's input > 0), with the sums of `store_relu_grad`.
 
     Pixels at the same place in their cell of stride × stride meet the same taps. Tiling each such phase by itself
-    spends no product on the taps that a strided convolution skips.
+    spends no arithmetic on the taps that a strided convolution skips.
     """
     STRIDE: tl.constexpr = shape.STRIDE
     tile, start = program_tile(shape.CIN, blocks)

@@ -1,6 +1,6 @@
-"""Batch norm, residual and ReLU: the plain versions of `kernels/norm.py`, and the public `batch_norm_act`.
+"""Batch norm, residual and ReLU: the reference implementations, and the public `batch_norm_act`.
 
-`kernels/bundles.py` describes the stats and masks. The primitives have no autograd.
+`bundles.py` describes the stats and masks. The primitives have no autograd.
 """
 
 from types import ModuleType
@@ -166,7 +166,7 @@ def torch_batch_norm(x: Tensor, affine: Tensor, running: Tensor | None, training
 
 
 def _with_torchs_norm(x: Tensor, affine: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """On a CPU this is several times as fast as the primitives' plain versions."""
+    """On a CPU this is several times as fast as the primitives' references."""
     statistics = [torch.zeros_like(pair) for pair in affine]
 
     def normalise(m: int, group: Tensor) -> Tensor:
@@ -220,8 +220,8 @@ def _check_norm_stats(stats: Tensor, x: Tensor, affine: Tensor) -> Comparisons:
     yield Comparison("the shifts", stats[:, SHIFT], expected[:, SHIFT])
 
 
-def compare_activation(result: Activation, exact: Activation, terms: Activation, product: bool = False) -> Comparisons:
-    yield close("the output", result.out, exact.out, terms.out, product)
+def compare_activation(result: Activation, exact: Activation, terms: Activation, gemm: bool = False) -> Comparisons:
+    yield close("the output", result.out, exact.out, terms.out, gemm)
     if result.mask is not None:
         yield Comparison("the mask", result.mask, mask_of(result.out))
 
@@ -234,11 +234,11 @@ def _check_norm_act(result: Activation, x: Normed, shortcut: Normed | None) -> C
 
 
 def compare_relu_grad(
-    result: ReluGrad, exact: Tensor, terms: Tensor, relu_bwd: ReluBackward, product: bool = True
+    result: ReluGrad, exact: Tensor, terms: Tensor, relu_bwd: ReluBackward, gemm: bool = True
 ) -> Comparisons:
-    """`exact` and `terms` are the gradient's before the gate."""
+    """`exact` and `terms` are the gradient's before the ReLU backward."""
     relu_bwd = widened(relu_bwd)
-    comparison = close("the gradient", result.grad, relu_backward.reference(exact, relu_bwd).grad, terms, product)
+    comparison = close("the gradient", result.grad, relu_backward.reference(exact, relu_bwd).grad, terms, gemm)
     if relu_bwd.mask is None and relu_bwd.raw is not None:  # an input within rounding of 0 may fall either way
         x = Normed(relu_bwd.raw, relu_bwd.stats)
         tied = as_maps(normalised(x).abs() < OF_THE_TERMS * normalised(norm_terms(x)), exact)
@@ -256,7 +256,7 @@ def compare_relu_grad(
 
 @relu_backward.checked_by
 def _check_relu_backward(result: ReluGrad, grad: Tensor, relu_bwd: ReluBackward) -> Comparisons:
-    yield from compare_relu_grad(result, grad.double(), grad.double().abs(), relu_bwd, product=False)
+    yield from compare_relu_grad(result, grad.double(), grad.double().abs(), relu_bwd, gemm=False)
 
 
 @norm_input_grad.checked_by

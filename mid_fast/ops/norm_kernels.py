@@ -104,7 +104,7 @@ def relu_backward_kernel(
     grad: tl.tensor, relu_bwd: ReluBackward, out: tl.tensor, partials: tl.tuple, pixels: tl.int32,
     C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """g = grad ∘ (the ReLU's input > 0), with Σ g and Σ g ∘ (raw − mean), where no product's epilogue can do it."""
+    """g = grad ∘ (the ReLU's input > 0), with Σ g and Σ g ∘ (raw − mean), where no GEMM's epilogue can do it."""
     rows, start, c = pass_tile(pixels, HEIGHT, WIDTH)
     store_relu_grad(out, partials, load_tile(grad, rows, c, C), relu_bwd, rows.group, rows, start, C)
 

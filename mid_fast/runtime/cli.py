@@ -51,6 +51,6 @@ def run(main: Callable[[], object]) -> None:
     except (MemoryError, RuntimeError) as error:
         if not (what := out_of_memory(error)):
             raise
-        sys.exit(f"error: {what}. Free the card, or use --device cpu" if "GPU" in what else f"error: {what}")
+        sys.exit(f"error: {what}. Free the GPU, or use --device cpu" if "GPU" in what else f"error: {what}")
     finally:
         signal.signal(signal.SIGTERM, before)

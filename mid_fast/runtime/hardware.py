@@ -22,13 +22,13 @@ _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _STATUS = Path("/proc/self/status")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from <malloc.h>
 _WHICH_TORCH = (
-    "PyPI's torch needs a driver of version 580 or later, and a card newer than a V100. For an older driver or card: "
+    "PyPI's torch needs a driver of version 580 or later, and a GPU newer than a V100. For an older driver or GPU: "
     "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
 )
 
 
 def _why_no_gpu() -> str:
-    """Empty where the machine has no NVIDIA card, or the user has hidden them all."""
+    """Empty where the machine has no NVIDIA GPU, or the user has hidden them all."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not any(_GPUS.glob("*")):
         return ""
     reason = f"is built for CUDA {torch.version.cuda} and cannot use it" if torch.version.cuda else "is a CPU build"
@@ -61,7 +61,7 @@ def pick_device(name: str = "auto") -> torch.device:
     if device.type != "cuda":
         raise UserError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-    seen = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it counts cards that it cannot use
+    seen = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it counts GPUs that it cannot use
     if index >= seen:
         advice = f". {why}" if not seen and (why := _why_no_gpu()) else ""
         raise UserError(f"device cuda:{index} was asked for, but torch sees {seen} GPUs{advice}")
@@ -79,7 +79,7 @@ def training_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def describe(device: torch.device) -> str:
-    """The card's name, or the CPU's number of threads."""
+    """The GPU's name, or the CPU's number of threads."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
 
 

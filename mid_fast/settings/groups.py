@@ -36,7 +36,7 @@ class DataSettings:
     """Data"""
 
     data: str | None = None
-    """A dataset's folder, whose layout says which it is; a CSV file; or `synthetic` for generated figures."""
+    """A dataset's folder, whose layout says which it is; a CSV file; or `synthetic` for generated people."""
     trial: Count = 1
     """Which of RegDB's splits."""
     validation: BelowOne = 0.0
@@ -63,19 +63,19 @@ class AugmentationSettings:
     pad: FromZero = 10
     """Largest shift of the random crop, in pixels."""
     mirror: Share = 0.5
-    """Chance of a horizontal flip."""
+    """Probability of a horizontal flip."""
     channel_exchange: Share = 0.0
-    """Chance that one of a visible image's channels replaces the other two."""
+    """Probability that one of a visible image's channels replaces the other two."""
     grey: Share = 0.0
-    """Chance that a visible image turns grey."""
+    """Probability that a visible image turns grey."""
     erase: Share = 0.0
-    """Chance of erasing a random box."""
+    """Probability of erasing a random box."""
     brightness: Share = 0.0
     """Largest relative change of brightness."""
     contrast: Share = 0.0
     """Largest relative change of contrast."""
     invert: Share | Literal["auto"] = 0.0
-    """Chance that an infrared image is inverted. `auto` is 0.5 if the training images look thermal, and else 0."""
+    """Probability that an infrared image is inverted. `auto` is 0.5 if the training images look thermal, and else 0."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class NetworkSettings:
     bases: Bases = 9
     """Bases of a decomposed 3×3 convolution."""
     stem_bases: StemBases = 49
-    """Bases of a larger one, such as the 7×7 stem. 49 gives a filter of any size one for each tap."""
+    """Bases of a larger one, such as the stem. The default, 49, gives a k×k filter k² bases, whatever k is."""
     norm: Literal["own", "shared"] = "own"
     """Whether each modality has its own batch norm in the decomposed stages."""
     stripes: FromZero = 6
@@ -136,9 +136,9 @@ class DescriptorSettings:
     descriptor: Literal["head", "layers", "auto"] = "head"
     """The paper's `head`, stripes of all `layers` under a fitted metric, or the better on held-out identities."""
     holdout: BelowOne = 0.2
-    """Share of the training identities, up to 64, that is kept from the network to choose any other descriptor."""
+    """Share of the training identities, up to 64, that is held out to choose the descriptor, unless it is `head`."""
     blend: Share = 0.0
-    """Share of the starting weights in the backbone that `layers` reads."""
+    """Weight interpolation (WiSE-FT): the share of the starting weights in the backbone that `layers` reads."""
 
 
 @dataclass(frozen=True)
@@ -160,15 +160,15 @@ class MixupSettings:
     drop_source: bool = False
     """Leave out of each query's reward the gallery image that its mixed image contains."""
     reward_margin: bool = False
-    """Handicap the matches, so that the reward survives a batch that is ranked perfectly."""
+    """Subtract a margin from true matches' scores, so that a perfectly ranked batch still gives a reward."""
     hold_actor: bool = False
     """Leave the actor as it is in a step whose rewards are all zero."""
     actor_anchor: NonNegative = 0.0
     """Weight of a pull on the actor's logits towards an even mix."""
     actor_lr: NonNegative = 1e-4
-    """The actor's Adam rate."""
+    """The actor's Adam learning rate."""
     critic_lr: NonNegative = 1e-3
-    """The critic's Adam rate."""
+    """The critic's Adam learning rate."""
     agent_pooling: Literal["global", "regional"] = "global"
     """Whether the agent sees the mean of the whole map (Eq. 2), or judges each region by that region's own mean."""
     agent_channels: Count = 64
@@ -208,9 +208,9 @@ class OptimiserSettings:
     optimiser: Literal["sgd", "adamw"] = "sgd"
     """The network's. Choosing `adamw` also takes the `lr` and `weight_decay` of that override, unless you give them."""
     lr: Positive = 0.02
-    """The rate of the head, and of any extra loss's weights."""
+    """The learning rate of the head, and of any extra loss's weights."""
     backbone_rate: NonNegative = 0.1
-    """The backbone's rate, as a multiple of `lr`."""
+    """The backbone's learning rate, as a multiple of `lr`."""
     momentum: BelowOne = 0.9
     """SGD's Nesterov momentum, or AdamW's β1."""
     weight_decay: NonNegative = 5e-4
@@ -220,11 +220,11 @@ class OptimiserSettings:
     warmup_epochs: NonNegative = 10.0
     """Length of the linear warm-up."""
     schedule: Literal["step", "cosine"] = "step"
-    """`step` divides the rate by 10 after each milestone; `cosine` takes it to 0 at the last epoch."""
+    """`step` divides the learning rate by 10 after each milestone; `cosine` takes it to 0 at the last epoch."""
     milestones: tuple[Count, ...] = (20, 45)
     """Epochs after which the step schedule decays."""
     average: BelowOne = 0.0
-    """Decay per step of a moving average of the weights, which is then the saved model; 0 is off."""
+    """EMA decay per step. The exponential moving average of the weights is then the saved model; 0 is off."""
     seed: FromZero = 0
     """Seeds the initial weights and every draw."""
 
@@ -238,7 +238,7 @@ class RunningSettings:
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The dtype of the activations; `auto` is mixed precision where the hardware has it."""
     kernels: Literal["auto", "custom", "library"] = "auto"
-    """`auto` checks and times each kernel, and the whole fused step, against the library and keeps the faster."""
+    """`custom` is our Triton kernels, `library` is cuDNN and torch, and `auto` autotunes between them."""
     graph: bool = True
     """Replay the step as a CUDA graph."""
     store: Literal["auto", "device", "disk"] = "auto"

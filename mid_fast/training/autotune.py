@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 FUSED = "fused"
 _SHAPING = (*NETWORK_SETTINGS, "height", "width", "identities", "instances", "mixup", "agent_channels", "graph")
-# A route may be this many times further from the reference than rounding takes it, plus a share of the value's size.
+# A plan may be this many times further from the reference than rounding takes it, plus a share of the value's size.
 _TIMES_ROUNDING, _OF_A_LOSS, _OF_A_GRADIENT = 2, 0.02, 0.25
 
 
@@ -139,7 +139,7 @@ class StepAutotuner:
     seconds_a_step: Callable[[Plan], float]
 
     def winner(self, plan: Plan) -> Plan:
-        """`plan` with its kernels chosen, or else the library's. The first process decides for all."""
+        """`plan` with its kernels chosen, or else cuDNN's. The first process decides for all."""
         tuner = plan.tuner
         if plan.backend is Fused or plan.uses_triton(self.check.feed.device):
             tuner.choices = processes.on_first(lambda: self._choose(plan))
@@ -164,7 +164,7 @@ class StepAutotuner:
             try:
                 self._compare(plan)
             except torch.OutOfMemoryError:  # the fused step has just run, and its ops have passed their checks
-                log.info("The library's step does not fit on this GPU, so it was not compared with the fused one.")
+                log.info("cuDNN's step does not fit on this GPU, so it was not compared with the fused one.")
                 self.check.objective.zero_grad()
                 tuner.choices[self._key] = FUSED
         return tuner.choices
@@ -172,7 +172,7 @@ class StepAutotuner:
     def _compile_ahead(self, plan: Plan) -> None:
         from mid_fast.ops.kernel_lib.compiling import compile_all, recorded_launches  # imports Triton
 
-        log.info("Preparing the kernels. The first run on a card compiles, checks and times each one.")
+        log.info("Preparing the kernels. The first run on a GPU compiles, checks and times each one.")
         with recorded_launches() as launches, plan.tuner.dry_run():
             self.check.outcome(plan)
         compile_all(launches)
@@ -186,5 +186,5 @@ class StepAutotuner:
             tuner.remember(self._key, self.check.feed.device, FUSED)
             return
         seconds = {FUSED: self.seconds_a_step(fused), LIBRARY: self.seconds_a_step(library)}
-        log.info("A step takes %.1f ms fused and %.1f ms on the library.", *(1000 * s for s in seconds.values()))
+        log.info("A step takes %.1f ms fused and %.1f ms on cuDNN.", *(1000 * s for s in seconds.values()))
         tuner.remember(self._key, self.check.feed.device, min(seconds, key=seconds.__getitem__))

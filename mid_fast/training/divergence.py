@@ -13,7 +13,7 @@ _LEAST_SPREAD = 1e-5  # of unit descriptors; healthy runs are above 0.1
 
 
 class DivergenceCheck:
-    """Watches the running totals of the readings. On a GPU it looks at a copy that was asked for a while ago."""
+    """Watches the running totals of the step's metrics. On a GPU it looks at a copy that was asked for a while ago."""
 
     def __init__(self, stepper: Stepper, step: int) -> None:
         self._stepper, self._totals, self._on_gpu = stepper, stepper.totals, stepper.device.type == "cuda"

@@ -54,10 +54,10 @@ def _leaves(value: Tensor) -> Iterator[Tensor]:
 
 
 class ExtraLosses:
-    """Evaluates the losses, and trains those that are modules at the head's rate."""
+    """Evaluates the losses, and trains those that are modules at the head's learning rate."""
 
-    def __init__(self, losses: Mapping[str, Loss], objective: Objective, rate: Tensor) -> None:
-        config, device = objective.config, rate.device
+    def __init__(self, losses: Mapping[str, Loss], objective: Objective, lr: Tensor) -> None:
+        config, device = objective.config, lr.device
         self._losses, self._modalities = dict(losses), objective.loss.modalities
         self._modules = {name: loss.to(device).train() for name, loss in losses.items() if isinstance(loss, nn.Module)}
         for name, module in self._modules.items():
@@ -73,7 +73,7 @@ class ExtraLosses:
             for key, parameter in module.named_parameters()
             if parameter.requires_grad
         }
-        group = {"params": list(self._trained), "lr": rate, "weight_decay": config.weight_decay}
+        group = {"params": list(self._trained), "lr": lr, "weight_decay": config.weight_decay}
         self._optimiser = network_optimiser(config, [group]) if self._trained else None
 
         parts, width, classes = objective.network.classifiers.shape

@@ -1,6 +1,6 @@
-"""SGD or AdamW for the network and Adam for the agent, with every rate and counter on the device.
+"""SGD or AdamW for the network and Adam for the agent, with every learning rate and counter on the device.
 
-All are fused, because the others read a tensor rate back to the host, which a CUDA graph cannot hold. Their state
+All are fused, because the others read a tensor `lr` back to the host, which a CUDA graph cannot hold. Their state
 exists from the start, so that it can be saved and restored in place.
 """
 
@@ -17,7 +17,7 @@ from mid_fast.training.objective import Objective
 
 
 def lr_factor(config: OptimiserSettings, step: int, steps_per_epoch: int) -> float:
-    """The schedule: the share of the full rate at `step`, counted from 0."""
+    """The schedule: the share of the full learning rate at `step`, counted from 0."""
     warmup = min((step + 1) / max(config.warmup_epochs * steps_per_epoch, 1), 1)
     if config.schedule == "cosine":
         return warmup * (1 + math.cos(math.pi * step / (config.epochs * steps_per_epoch))) / 2
@@ -64,8 +64,8 @@ class Optimisers:
         backbone = {name for name in network if name.startswith("backbone.")}
         bases = {name for name in backbone if name.endswith(".bases")}
         groups = [
-            {"params": [p for name, p in network.items() if name in names], "lr": rate, "weight_decay": decay}
-            for names, rate, decay in (
+            {"params": [p for name, p in network.items() if name in names], "lr": lr, "weight_decay": decay}
+            for names, lr, decay in (
                 (network.keys() - backbone, self.head_lr, config.weight_decay),
                 (backbone - bases, self._backbone_lr, config.weight_decay),
                 (bases, self._backbone_lr, 0),
@@ -80,7 +80,7 @@ class Optimisers:
             self.agent = _adam([actor, {"params": list(agent.critic.parameters()), "lr": config.critic_lr}])
 
     def set_lr(self, factor: float) -> None:
-        """Sets the network's rates to that share of their full values."""
+        """Sets the network's learning rates to that share of their full values."""
         self.head_lr.fill_(self.config.lr * factor)
         self._backbone_lr.fill_(self.config.lr * self.config.backbone_rate * factor)
 

@@ -71,7 +71,9 @@ def resolve(
         parent = SavedModel.load(changes["init"]).config
         settings |= {key: getattr(parent, key) for key in (*NETWORK_SETTINGS, "height", "width", "pad")}
     if changes.get("optimiser") == "adamw" != settings.get("optimiser") and not recipes.is_complete(changes):
-        settings |= recipes.override_settings(["adamw"])  # a rate that was chosen for SGD would wreck the weights
+        settings |= recipes.override_settings(
+            ["adamw"]
+        )  # a learning rate that was chosen for SGD would wreck the weights
     settings |= changes
 
     if lacking := [name for name in settings.get("extra_losses") or () if name not in losses]:

@@ -12,7 +12,7 @@ from mid_fast.data.manifest import Row
 from mid_fast.data.provenance import Record
 from mid_fast.data.splits import by_person, has_guesses, held_out_identities, paired_identities, split_for_training
 from mid_fast.data.store import ImageStore
-from mid_fast.data.synthetic import write_figures
+from mid_fast.data.synthetic import write_synthetic
 from mid_fast.evaluation.protocols import Protocol, protocol_for
 from mid_fast.model.pretrained import load_pretrained
 from mid_fast.model.saved import SavedModel
@@ -54,8 +54,8 @@ def load_data(config: Config, run: Path) -> RunData:
     root = Path(config.data or SYNTHETIC)
     if config.data == SYNTHETIC:
         root = run / "figures"
-        log.info("Training on synthetic figures (%s). Their scores say nothing about real images.", root)
-        processes.on_first(lambda: write_figures(root))
+        log.info("Training on synthetic people (%s). Their scores say nothing about real images.", root)
+        processes.on_first(lambda: write_synthetic(root))
     dataset = open_dataset(root, config.trial)
     train, scored = split_for_training(dataset, config)
     protocol = protocol_for(dataset, scored, config.validation > 0) if scored else None

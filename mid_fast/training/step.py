@@ -51,7 +51,7 @@ class Stepper:
         self.steps_per_epoch = len(feed.batches)
         self.optimisers = Optimisers(objective, device, self.dtype)
         self.extra_losses = ExtraLosses(losses or {}, objective, self.optimisers.head_lr)
-        # The sums, since the epoch began, of the objective's readings and then of each extra loss.
+        # The sums, since the epoch began, of the objective's metrics and then of each extra loss.
         self._metrics_count = len(STEP_METRICS) + config.regions
         self.totals = torch.zeros(self._metrics_count + len(self.extra_losses), dtype=torch.float64, device=device)
 

@@ -1,4 +1,4 @@
-"""Where one bottleneck block ends and the next begins: the plain versions of `kernels/seam.py`.
+"""Cross-block fusion: the end of one bottleneck block with the start of the next.
 
 Each is the ops that its kernel merges, so the tuner keeps a merged kernel only where it beats them.
 """
@@ -65,7 +65,7 @@ def cross_block_grad(
 
 
 def also_sums_shortcut(main: Term, shortcut: Term) -> bool:
-    """Whether the join's shortcut is a 1×1 whose moments fit in `cross_block_grad`'s registers beside the main term's."""
+    """Whether the shortcut is a 1×1 whose moments fit in `cross_block_grad`'s registers, beside the main term's."""
     counts = main.x.shape[1], shortcut.x.shape[1]
     return shortcut.filters is not None and is_narrow(main.x, sum(counts), *counts)
 

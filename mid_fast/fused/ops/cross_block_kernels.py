@@ -1,4 +1,4 @@
-"""Where one bottleneck block ends and the next begins, in one pass over the wide maps each way.
+"""Cross-block fusion: one bottleneck block's end with the next one's start, in one pass over the wide maps each way.
 
 A program holds whole rows of the narrow maps on both sides, so these kernels serve only the first two layers. Those
 have most of the bytes.

@@ -1,6 +1,6 @@
 """A 1×1 convolution and its batch norm, without ever writing the convolution's output.
 
-For Y = X Wᵀ over M pixels, Y's statistics follow from X's, so they are known before the product. With m the mean of
+For Y = X Wᵀ over M pixels, Y's statistics follow from X's, so they are known before the GEMM. With m the mean of
 X's rows, ∘ elementwise, and each vector scaling its output channel:
 
     T = W (XᵀX / M − m mᵀ)     the covariance of Y with X
@@ -12,7 +12,7 @@ Backward, with D the gradient at the ReLU's input:
     dβ = Σ D     P = DᵀX − dβ mᵀ     dγ = s Σ W ∘ P     dW = a (P − s dγ T)
     dX = (D + [X, 1] F) A     where F = −[s dγ W, dβ − s dγ W m]ᵀ / M is what the statistics feed back
 
-F A is a small matrix, so dX is one product over [D, X]. In a bottleneck block X is a quarter as wide as Y.
+F A is a small matrix, so dX is one GEMM over [D, X]. In a bottleneck block X is a quarter as wide as Y.
 """
 
 from types import ModuleType
@@ -219,12 +219,12 @@ def _check_gram_norm_grad(result: GramGrad, *args: Any) -> Comparisons:
 
 @gram_join.checked_by
 def _check_gram_join(result: Activation, main: Term, shortcut: Term) -> Comparisons:
-    yield from compare_activation(result, *exact_and_terms(gram_join, main, shortcut), product=True)
+    yield from compare_activation(result, *exact_and_terms(gram_join, main, shortcut), gemm=True)
 
 
 @gram_correction.checked_by
 def _check_gram_correction(result: Tensor, *args: Tensor) -> Comparisons:
-    yield close("the correction", result, *exact_and_terms(gram_correction, *args), product=True)
+    yield close("the correction", result, *exact_and_terms(gram_correction, *args), gemm=True)
 
 
 @gram_input_grad.checked_by

@@ -1,4 +1,4 @@
-"""The stem's norm, ReLU and 3×3, stride-2 max pool: the plain versions of `kernels/pool.py`."""
+"""The stem's norm, ReLU and 3×3, stride-2 max pool."""
 
 from types import ModuleType
 from typing import Any
@@ -53,7 +53,7 @@ def norm_pool(x: Normed) -> Pooled:
 
 @kernel_op(lambda: _kernels().norm_pool_grad)
 def norm_pool_grad(grad: Tensor, winner: Tensor, x: Normed, d_affine: Tensor) -> Tensor:
-    """The gradient of the norm's input, from `grad`, which has been through the pooled maps' gate."""
+    """The gradient of the norm's input, from `grad`, which has been through the pooled maps' ReLU backward."""
     top, left = _window_corners(grad)
     index = (top + winner // 3) * x.raw.shape[3] + left + winner % 3
     index = channels_last(index.clamp(0, x.raw[0, 0].numel() - 1))  # while kernels compile, `winner` is unwritten

@@ -1,4 +1,4 @@
-"""Checks each custom kernel, times a Triton one against the library path, and keeps the winner."""
+"""Checks each custom kernel, times a Triton one against the cuDNN fallback, and keeps the winner."""
 
 import functools
 import logging
@@ -106,7 +106,7 @@ class Autotuner:
     def _report(self, key: str) -> None:
         if key not in self._reported:
             self._reported.add(key)
-            log.error("KERNEL CHECK FAILED: %s runs on the library path instead. Please report this.", key)
+            log.error("KERNEL CHECK FAILED: %s runs on the cuDNN fallback instead. Please report this.", key)
 
     @contextmanager
     def dry_run(self) -> Iterator[None]:
@@ -118,13 +118,13 @@ class Autotuner:
             self._dry_run = False
 
     def recall(self, key: str, device: torch.device) -> Choice | None:
-        """The choice that this run, or an earlier one on such a card, has made."""
+        """The choice that this run, or an earlier one on such a GPU, has made."""
         if key not in self.choices and (choice := cache.recall(self.mode, device, key)) is not None:
             self.choices[key] = choice
         return self.choices.get(key)
 
     def remember(self, key: str, device: torch.device, choice: Choice) -> None:
-        """Keeps a choice for this run, and for later ones on such a card."""
+        """Keeps a choice for this run, and for later ones on such a GPU."""
         self.choices[key] = choice
         cache.remember(self.mode, device, key, choice)
 
@@ -146,7 +146,7 @@ class Autotuner:
             except torch.OutOfMemoryError:
                 raise
             except Exception as failure:  # a compiler error of any kind must not stop a run that cuDNN can do
-                if type(failure).__name__ == "OutOfResources":  # a tile too large for this card is no fault
+                if type(failure).__name__ == "OutOfResources":  # a tile too large for this GPU is no fault
                     continue
                 fault = f"{type(failure).__name__}: {failure}"
             if fault:
@@ -164,4 +164,4 @@ class Autotuner:
         """The choices, counted for the log."""
         choices = list(self.choices.values())
         triton, library = sum(isinstance(choice, int) for choice in choices), choices.count(LIBRARY)
-        return f"{triton} on Triton, {library} on the library, {choices.count(FAILED)} failed their check"
+        return f"{triton} on Triton, {library} on cuDNN, {choices.count(FAILED)} failed their check"

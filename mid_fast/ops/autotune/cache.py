@@ -1,4 +1,4 @@
-"""Each card's kernel choices, kept in the user's cache."""
+"""Each GPU's kernel choices, kept in the user's cache."""
 
 import functools
 import hashlib
@@ -15,9 +15,9 @@ Choice = int | str
 
 @functools.cache
 def fingerprint(device: torch.device) -> str:
-    """Changes with anything that could change a choice: the card, the libraries and the kernels' source."""
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
-    digest = hashlib.sha256(f"{card} {torch.__version__} {version('triton')}".encode())
+    """Changes with anything that could change a choice: the GPU, the libraries and the kernels' source."""
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
+    digest = hashlib.sha256(f"{gpu} {torch.__version__} {version('triton')}".encode())
     package = Path(__file__).parents[2]
     for folder in "ops", "fused", "model":
         for source in sorted((package / folder).rglob("*.py")):
@@ -34,7 +34,7 @@ def _read(file: Path) -> dict[str, Choice]:
 
 
 def recall(mode: str, device: torch.device, key: str) -> Choice | None:
-    """What was chosen for `key` on such a card, if anything was."""
+    """What was chosen for `key` on such a GPU, if anything was."""
     return _read(_file(mode, device)).get(key)
 
 

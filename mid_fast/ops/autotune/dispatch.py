@@ -1,4 +1,4 @@
-"""Registers an op from its plain version, and sends each call to that or to its Triton kernel."""
+"""Registers an op from its reference, and sends each call to that or to its Triton kernel."""
 
 import functools
 import logging

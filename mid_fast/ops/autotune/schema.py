@@ -60,5 +60,5 @@ class Schema:
         return tuple(args)
 
     def bundle_result(self, result: Any) -> Any:
-        """The dispatcher's result as the plain version returns it."""
+        """The dispatcher's result as the reference returns it."""
         return result if self._result is None or self._result.bundle is None else self._result.bundle(*result)

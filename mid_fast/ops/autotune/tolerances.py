@@ -36,13 +36,13 @@ class Comparison(NamedTuple):
 Comparisons = Iterator[Comparison]
 
 
-def close(name: str, actual: Tensor, expected: Tensor, terms: Tensor | float, product: bool = False) -> Comparison:
+def close(name: str, actual: Tensor, expected: Tensor, terms: Tensor | float, gemm: bool = False) -> Comparison:
     """Allows for rounding the result, and for float32 arithmetic on terms whose magnitudes add up to `terms`.
 
-    A `product` of float32 operands follows cuDNN's TF32 switch.
+    A `gemm` of float32 operands follows cuDNN's TF32 switch.
     """
     limits = torch.finfo(actual.dtype)
-    share = OF_THE_TERMS + _OF_TF32_TERMS * (product and uses_tf32(actual.dtype))
+    share = OF_THE_TERMS + _OF_TF32_TERMS * (gemm and uses_tf32(actual.dtype))
     underflow = limits.tiny * (limits.eps if actual.dtype == torch.float16 else 1)
     return Comparison(name, actual, expected, (limits.eps + OF_THE_RESULT) * expected.abs() + share * terms + underflow)
 
@@ -56,7 +56,7 @@ def first_fault(check: Callable[..., Iterator[Comparison]], result: Any, args: t
     """What is wrong with the `result` that a kernel gave for `args`, if anything."""
     if not all(leaf.isfinite().all() for leaf in tree_leaves(args) if isinstance(leaf, Tensor)):
         raise Undecidable
-    # Racing cuDNN's float64 algorithms would take longer than running any of them.
+    # Autotuning cuDNN's float64 algorithms would take longer than running any of them.
     autotuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         for index, (name, actual, expected, allowed) in enumerate(check(result, *args)):

@@ -1,4 +1,4 @@
-"""The main loops of products whose rows are pixels. Nothing stands between a load and the tensor cores."""
+"""The main loops of GEMMs whose rows are pixels. Nothing stands between a load and the tensor cores."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class ConvShape(NamedTuple):
     STRIDE: int
     PAD: int
     STACK: int
-    POINTWISE: bool  # a plain product of pixels
+    POINTWISE: bool  # a plain GEMM of pixels
     WHOLE_ROWS: bool  # with no padding, a row of the window is one unbroken span of memory, however few the channels
 
     @classmethod

@@ -1,6 +1,6 @@
-"""Products that sum over pixels: a filter's gradient, and the moments behind a Gram matrix.
+"""GEMMs that sum over pixels: a filter's gradient, and the moments behind a Gram matrix.
 
-The sum is split into shares, enough to fill the card, whose parts `sums.py` then adds.
+The sum is split into shares, enough to fill the GPU, whose parts `sums.py` then adds.
 """
 
 import itertools
@@ -44,7 +44,7 @@ def store_part(
 
 @triton.jit
 def add_column_sums(sums: tl.tensor, transposed: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Sums on the tensor cores, as a product with ones. Each of the 16 columns of the result has the whole sum."""
+    """Sums on the tensor cores, as a GEMM with ones. Each of the 16 columns of the result has the whole sum."""
     ones = tl.full((transposed.shape[1], 16), 1.0, transposed.dtype)
     return tl.dot(transposed, ones, sums, input_precision=PRECISION)
 
@@ -114,7 +114,7 @@ def pixel_moments_kernel(
     tile, start = program_tile(N, blocks)
     first, count, part = share_of_pixels(pixels, share, blocks.INDEX)
     m, n, k = tile * blocks.M + tl.arange(0, blocks.M)[:, None], channels(start, blocks.N), tl.arange(0, blocks.K)
-    # Transposed by its addresses: before sm_90, Triton does not pipeline a `tl.trans` that two products share.
+    # Transposed by its addresses: before sm_90, Triton does not pipeline a `tl.trans` that two GEMMs share.
     a, b = left + (first + k[None, :]) * M + m, right + (first + k[:, None]) * N + n
     total, sums = tl.zeros((blocks.M, blocks.N), tl.float32), tl.zeros((blocks.M, 16), tl.float32)
     for done in range(0, count, blocks.K):

@@ -67,7 +67,7 @@ def finish_stats(partials: Tensor, raw: Tensor, affine: Tensor, groups: int, hei
 
 
 def new_relu_grad_partials(relu_bwd: ReluBackward, tiles: int) -> tuple[Tensor | None, ...]:
-    """Room for the sums that `store_relu_grad` makes, for each of the gate's two norms that it has."""
+    """Room for the sums that `store_relu_grad` makes, for each of the two norms before the ReLU that it has."""
     return tuple(None if raw is None else new_partials(raw, tiles) for raw in (relu_bwd.raw, relu_bwd.shortcut_raw))
 
 

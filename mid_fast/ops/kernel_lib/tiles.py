@@ -175,7 +175,7 @@ def store_relu_grad(
     out: tl.tensor, partials: tl.tuple, grad: tl.tensor, relu_bwd: bundles.ReluBackward, group: tl.tensor,
     rows: Rows, start: tl.tensor, C: tl.constexpr, REGISTERS: tl.constexpr = 255,
 ) -> None:  # fmt: skip
-    """Stores g = grad ∘ (the ReLU's input > 0), and the tile's share of the affine gradients of the gate's norms.
+    """Stores g = grad ∘ (the ReLU's input > 0), and the tile's share of dγ and dβ of the norms before the ReLU.
 
     `grad` is 0 in the dead rows. `group` is the tile's in the gate's stats. A tile whose sums would not fit in a
     thread's `REGISTERS` is done in halves.

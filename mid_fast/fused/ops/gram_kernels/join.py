@@ -58,7 +58,7 @@ def gram_join_kernel(
     main: Term, shortcut: Term, result: Activation, pixels: tl.int32,
     K: tl.constexpr, SHORTCUT_K: tl.constexpr, N: tl.constexpr, blocks: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = relu(X Aᵀ + bias + the shortcut), which is either maps or another such product."""
+    """out = relu(X Aᵀ + bias + the shortcut), which is either maps or another such GEMM."""
     tile, start = program_tile(N, blocks)
     rows, n = tile_rows(tile, pixels, blocks.M), channels(start, blocks.N)
     total = _add_matmul(tl.zeros((blocks.M, blocks.N), tl.float32), main, rows, n, K, N, blocks)

@@ -1,4 +1,4 @@
-"""A 1×1 convolution whose batch norm comes from the Gram matrix of its input. `ops/gram.py` derives the formulas.
+"""A 1×1 convolution whose batch norm comes from the Gram matrix of its input. `gram.py` derives the formulas.
 
 These kernels work on the weights alone; `join.py` has those that pass over the maps.
 """
@@ -100,7 +100,7 @@ def gram_fold_kernel(
     weight: tl.tensor, sums: tl.tensor, floor: tl.tensor, affine: tl.tensor, out: GramNorm, pixels: tl.int32,
     CIN: tl.constexpr, COUT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A = round(γ W / σ) and bias = β − A m, by `_fold`, for rows too long for one tile of the product."""
+    """A = round(γ W / σ) and bias = β − A m, by `_fold`, for rows too long for one tile of the GEMM."""
     rows, own = _weight_rows(tl.program_id(0), tl.program_id(1), COUT, HEIGHT)
     spread = load_tile(out.covariance, own, channels(0, WIDTH), CIN)
     _fold(spread, weight, sums, floor, affine, out, pixels, rows, own, CIN, COUT)
