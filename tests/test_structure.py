@@ -37,7 +37,7 @@ def test_imports_run_one_way():
 
 def test_the_tests_and_the_benchmarks_do_not_import_each_other():
     for folder, others in ("tests", "benchmarks"), ("benchmarks", "tests"), ("support", "tests|benchmarks"):
-        for path in (ROOT / folder).glob("*.py"):
+        for path in (ROOT / folder).rglob("*.py"):
             assert not re.search(rf"^\s*(from|import) ({others})\b", path.read_text(encoding="utf-8"), re.MULTILINE), (
                 path
             )

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.test_ranking import reward_by_the_equations
+from tests.ops.test_ranking import reward_by_the_equations
 
 
 def advance(w, name, row, batch):

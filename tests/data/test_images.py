@@ -1,4 +1,4 @@
-"""Decoding: deep frames, bad pixels, odd files, and images that change while they wait."""
+"""Decoding: 16-bit frames, bad pixels, odd files, and images that change while they wait."""
 
 import io
 import os

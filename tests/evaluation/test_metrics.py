@@ -1,4 +1,4 @@
-"""The drop-in evaluators. tests/test_protocols.py holds them to the datasets' own."""
+"""The drop-in evaluators. tests/evaluation/test_protocols.py holds them to the datasets' own."""
 
 import numpy as np
 import pytest

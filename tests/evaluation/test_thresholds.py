@@ -56,7 +56,7 @@ def test_too_little_data_is_said_and_not_guessed(run):
     gallery = Gallery(None, calibrated(run, rng, 30))
     for people, rate, message in (
         (5, 0.1, "takes 16 entries"),
-        (30, 0.01, "no rate below 0.033"),
+        (30, 0.01, "lowest false-alarm rate for this gallery is 0.033"),
         (300, 0.1, "30 people"),
     ):
         gallery.add_embeddings(crowd(rng, people)["visible"], range(3 * people), "visible")

@@ -141,7 +141,7 @@ def test_every_tiling_compiles_for_the_tensor_cores_with_no_spill_and_no_seriali
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
     for kernel in kernels:
         assert kernel["spills"] == 0 and not kernel["serialised"], kernel
-        assert kernel["shared_bytes"] <= {80: 99, 90: 227}[kernel["arch"]] * 1024, kernel  # the least such a card has
+        assert kernel["shared_bytes"] <= {80: 99, 90: 227}[kernel["arch"]] * 1024, kernel  # the least such a GPU has
         if "blocks" in kernel["constants"]:
             assert kernel["tensor_cores"] == {80: "mma", 90: "wgmma"}[kernel["arch"]], kernel
 

@@ -1,6 +1,6 @@
-"""Each kernel against its op's float64 plain version, by the check that a GPU runs; and that check against faults.
+"""Each kernel against its op's float64 reference, by the check that a GPU runs; and that check against faults.
 
-`test_equations.py` holds the plain versions to an independent transcription. Here the calls are taken one by one,
+`test_equations.py` holds the references to an independent transcription. Here the calls are taken one by one,
 since over a whole step half precision flips ReLUs and hides everything else.
 """
 
@@ -177,7 +177,7 @@ def faults(tensor):
     yield changed(lambda values: values[-1:].fill_(torch.nan))
 
 
-# These plain versions round to half precision midway, as no kernel does, so they cannot stand in for a right kernel.
+# These references round to half precision midway, as no kernel does, so they cannot stand in for a right kernel.
 ROUND_MIDWAY = {
     "conv_filter_grad",
     "conv_input_grad",

@@ -54,7 +54,7 @@ def conv(x, filters, stride):
 @pytest.mark.parametrize(("groups", "shape", "residual"), [(3, (6, 13, 9, 9), True), (1, (2, 72, 5, 3), False)])
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_batch_norm_act(groups, shape, residual, dtype, as_on_a_gpu, kernel_device, monkeypatch):
-    if as_on_a_gpu:  # whose library path is the primitives' plain versions, which a CPU would pass by
+    if as_on_a_gpu:  # whose library path is the primitives' references, which a CPU would pass by
         monkeypatch.setattr("mid_fast.ops.norm.uses_triton", lambda device: True)
     skip_interpreted_bfloat16(kernel_device, dtype)
     maps = [torch.randn(shape).to(kernel_device, dtype) for _ in range(1 + residual)]

@@ -1,4 +1,4 @@
-"""What a first GPU would meet, with the card played by mocks."""
+"""What a first GPU would meet, with the GPU played by mocks."""
 
 import pytest
 import torch

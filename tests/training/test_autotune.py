@@ -1,4 +1,4 @@
-"""The race between the fused step and the library's, on the plain ops and with a made-up clock."""
+"""Autotuning between the fused step and cuDNN's, on the reference implementations and with a made-up clock."""
 
 import pytest
 import torch

@@ -25,7 +25,7 @@ from tests.helpers import relative_error, tiny_config
 
 
 def test_twenty_fused_steps_track_the_reference(device):
-    """On a GPU, graphed Triton. On a CPU, the fused backend on its ops' plain versions: the interpreter is too slow."""
+    """On a GPU, graphed Triton. On a CPU, the fused backend on its ops' references: the interpreter is too slow."""
 
     def twenty_steps(config, plan):
         stepper, losses = noise_stepper(config, device, 6, plan), []

@@ -165,7 +165,7 @@ TWO_PROCESSES = """
 import os, sys, torch
 from mid_fast import Trainer
 from tests.helpers import TINY
-from tests.test_trainer import Centres
+from tests.training.test_trainer import Centres
 
 data, out = sys.argv[1:]
 for name, stops in ("alone", [2]), ("resumed", [1, 2]):
