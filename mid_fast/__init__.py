@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from mid_fast.training.extra_losses import Batch
     from mid_fast.training.trainer import Trainer
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Batch",
     "Batches",

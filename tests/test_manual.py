@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -77,8 +76,8 @@ def test_the_engineers_pages(tmp_path, monkeypatch):
 
     names = {}
     for code in (block for page in ENGINEERS_PAGES for block in blocks(page, "python")):
-        if "qdrant" not in code or find_spec("qdrant_client"):
-            exec(code, names)
+        exec(code, names)
+    assert len(names["nearest"]) == min(names["database"].count("visible").count, 10) > 0
     np.testing.assert_allclose(names["embedding"][0], names["embeddings"][0], atol=1e-5)
 
 

@@ -1,10 +1,14 @@
 import json
 import re
 import runpy
+import subprocess
+import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from mid_fast import train
 from mid_fast.experiments.tables import TABLES
@@ -130,6 +134,18 @@ def test_the_package_lists_its_commands():
     }
     result = python("-m", "mid_fast")
     assert result.returncode == 0 and set(re.findall(r"python -m mid_fast\.(\w+) +[A-Z]", result.stdout)) == modules
+
+
+def test_the_mid_fast_command_runs_each_module():
+    def run(*args):
+        return subprocess.run([Path(sys.executable).with_name("mid-fast"), *args], capture_output=True, text=True)
+
+    assert run("train", "--lr", "-1").stderr.startswith("error: lr must be above 0")
+    assert "--rows" in run("sweep", "--help").stdout
+    assert (unknown := run("trian")).returncode and "no command trian" in unknown.stderr
+    newest = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[1]
+    assert run("--version").stdout == f"mid_fast {newest}\n"
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text(encoding="utf-8"))["version"] == newest
 
 
 def test_the_commands_do_not_import_torch_to_read_their_flags():
