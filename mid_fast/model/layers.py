@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mid_fast.ops import macd_conv2d, winograd
-from mid_fast.ops.autotune.dispatch import library_only
+from mid_fast.ops import macd_conv2d
 from mid_fast.ops.common import safe_for_onednn
 from mid_fast.ops.macd import fold_filters
 from mid_fast.settings.modality import ALL, MIXED
@@ -130,8 +129,6 @@ class SharedConv2d(nn.Module):
 
     def forward(self, x: Tensor, modalities: slice) -> Tensor:
         """Convolves all of the batch alike."""
-        if self.training and not library_only() and winograd.suits(self.weight, self.stride, x.dtype):
-            return winograd.convolve(x, self.weight)
         x, stride = safe_for_onednn(x, self.weight.shape[1], self.stride, self.padding)
         return F.conv2d(x, self.weight.permute(0, 3, 1, 2).to(x.dtype), None, stride, self.padding)
 

@@ -177,10 +177,3 @@ def test_nan_is_not_hidden(kernel_device):
     x[0, 0, 0, 0] = torch.nan
     out = ops.batch_norm_act(x, torch.ones(1, 2, 8, device=kernel_device))[0]
     assert ops.gem_pool(out, 2).isnan().all(1).all(0).tolist() == [True] + 7 * [False]
-
-
-@pytest.mark.parametrize("size", [(18, 9), (7, 5), (2, 1)])
-def test_winograd(size):
-    inputs = [torch.randn(2, 20, *size), torch.randn(12, 3, 3, 20)]
-    expected = with_gradients(lambda x, filters: conv(x, filters[None], 1), in_float64(inputs))
-    assert_close(with_gradients(ops.winograd.convolve, inputs), expected, 5e-6)

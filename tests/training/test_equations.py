@@ -109,12 +109,6 @@ def test_a_fused_step_with_awkward_channels(kernel_device):
     assert_equal_steps(on_backend(*step, Fused(), torch.float32, kernel_device), expected, 2e-3)
 
 
-def test_an_eager_step_with_winograd(monkeypatch):
-    monkeypatch.setattr("mid_fast.ops.winograd._LEAST_CHANNELS", 8)
-    step = random_step(tiny_config(n_d=1))
-    assert_equal_steps(on_backend(*step, Eager(), torch.float32), by_the_equations(*step), 2e-3)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("norm", ["own", "shared"])
 def test_in_half_precision_the_fused_gradients_are_as_near_float64_as_the_eager_ones(norm, dtype):
