@@ -1,10 +1,12 @@
-"""The field's three evaluators, with their usual arguments and results. To use them, replace one import:
+"""The field's three evaluators, with their usual arguments and results.
+
+To use them, replace one import:
 
     from mid_fast.metrics import eval_llcm, eval_regdb, eval_sysu
 
     cmc, mAP, mINP = eval_sysu(-distmat, query_label, gall_label, query_cam, gall_cam)
 
-Each takes a (queries, gallery) matrix of distances, in NumPy or in torch on any device, and ranks it where it lies.
+Each takes a (queries, gallery) matrix of distances, in NumPy or in torch on any device, and ranks it on that device.
 Lower is closer, and equal distances rank in gallery order. A query with no match left is in no mean.
 """
 

@@ -2,12 +2,14 @@
 
 import json
 import re
+import runpy
 import shlex
 
 import numpy as np
 import pytest
 
 from mid_fast import evaluate
+from mid_fast.experiments.rows import read_rows
 from support.trees import write_folders, write_image
 from tests.footage import HEIGHT, WIDTH, mot_rows, write_footage
 from tests.helpers import ROOT, TINY, python
@@ -25,11 +27,40 @@ def test_the_researchers_page(timm, tmp_path, monkeypatch):
     assert [line["epoch"] for line in names["history"]] == [1, 2]
     assert all(line["centre"] > 0 for line in names["history"])
     assert names["metrics"]["epoch"] == 2
-    assert names["night"].allclose(names["both"][4:], atol=1e-5)
-    assert names["mAP"] == pytest.approx((1 / 2 + 1 / 3) / 2)
     (command,) = blocks("research.md", "sh")
     evaluate.main(shlex.split(command)[3:])
     assert (tmp_path / "paper/bases.pdf").exists()
+
+
+def test_the_page_for_a_model_of_ones_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in blocks("own-model.md", "python"):
+        exec(code, names)
+    assert names["metrics"]["results"]["infrared_to_visible"]["mAP"] > 10 and (tmp_path / "cmc.pdf").exists()
+    assert names["batches"].classes == 50 and names["clean"].modality.tolist() == [1] * 32
+    assert names["night"].allclose(names["both"][4:], atol=1e-5)
+    assert names["mAP"] == pytest.approx((1 / 2 + 1 / 3) / 2)
+
+
+def test_the_readmes_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (code,) = blocks("../README.md", "python")
+    exec(code.replace(").fit()", ", epochs=1, steps_per_epoch=2, report=False).fit()"), {})
+    assert (
+        re.findall(r"^(visible|infrared) \S+\.jpg", capsys.readouterr().out, re.MULTILINE)
+        == ["visible"] * 3 + ["infrared"] * 3
+    )
+
+
+def test_the_sweep_pages_rows(tmp_path):
+    (tmp_path / "rows.yaml").write_text(blocks("sweeps.md", "yaml")[0])
+    assert read_rows(tmp_path / "rows.yaml")[2].changes() == {"regions": 3, "clip_grad": 5}
+
+
+def test_the_api_reference_is_current():
+    page = runpy.run_path(ROOT / "docs/make_api.py")["page"]()
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == page, "run: python docs/make_api.py"
 
 
 def test_the_example_of_the_ops_page():

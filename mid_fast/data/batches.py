@@ -70,7 +70,7 @@ class Batches:
         seed: of the sampling and the augmentation.
         device: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` is this process's GPU, if there is one.
         mean, std: of the normalisation, for pixels from 0 to 1. The defaults are ImageNet's.
-        **settings: the augmentation settings of docs/settings.md, and `trial`, `validation` and `store`.
+        **settings: the augmentation settings in docs/settings.md, and `trial`, `validation` and `store`.
 
     Attributes:
         paths: of all the training images, relative to the dataset's root.

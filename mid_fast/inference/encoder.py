@@ -100,7 +100,7 @@ class Encoder:
         Args:
             run: a run's folder, its model file, or an export's folder.
             device: `auto`, `cpu`, `cuda` or `cuda:N`. An export runs on the CPU, in ONNX Runtime.
-            precision: `float16` or `bfloat16` is faster where the hardware has it, but moves the embeddings.
+            precision: `float16` or `bfloat16` is faster where the hardware has it, but changes the embeddings.
             flip: average each image's embedding with its mirror's.
         """
         folder = Path(run).expanduser()

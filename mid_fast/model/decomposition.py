@@ -172,7 +172,7 @@ def decompose(
 
 @contextmanager
 def use_modality(module: nn.Module, modality: int | str | slice) -> Iterator[None]:
-    """Inside, `module` takes batches of that modality alone, of any size.
+    """A context manager in which `module` takes batches of only that modality, of any size.
 
     Args:
         module: one with `MACDConv2d` layers, such as `decompose` gives.

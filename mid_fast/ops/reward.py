@@ -25,7 +25,7 @@ def mixup_reward(
         ids: (b,) integers.
         k: the K of Eq. 4.
         drop_source: query i ignores gallery image i, which mixed image i contains.
-        margin: matches are handicapped until their mean is level with the best non-matches.
+        margin: lower the true matches' scores until their mean equals that of the two best non-matches.
 
     Example:
         reward = mixup_reward(*features.flatten(1).chunk(3), labels, k=4)

@@ -78,7 +78,7 @@ class Trainer:
     def fit(self) -> Metrics | None:
         """Trains to the last epoch. After an interruption, calling it again goes on from the checkpoint.
 
-        Trainers in several threads of one process take turns.
+        Trainers in several threads of one process run one after another.
 
         Returns:
             The scores, as in `metrics.json`; None if the dataset has nobody to test on.
