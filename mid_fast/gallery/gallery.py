@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from mid_fast.data.footage import VIDEO_SUFFIXES, spread
 from mid_fast.data.images import ImageLike, several
@@ -134,7 +133,7 @@ class Gallery:
             return self._indexes.counts(modality)[0]
 
     def entries(self) -> list[Entry]:
-        """All of them, in the order of adding."""
+        """All entries, in the order in which they were added."""
         with self._indexes.reading():
             return list(self._indexes.find(IndexFile.everything).values())
 
@@ -170,7 +169,7 @@ class Gallery:
         classes: Iterable[int] | None = None,
         preview: PathLike | None = None,
     ) -> int:
-        """Makes the index equal to each source, and returns how many entries had to be embedded.
+        """Updates the index to match each source, and returns how many entries had to be embedded.
 
         What has gone from a source is erased, and what has moved into it is not listed twice. Entries keep their
         tracks, camera, start and modality unless these are given again.
@@ -236,7 +235,7 @@ class Gallery:
         Example:
             gallery.add_embeddings(encoder.encode(crops, "visible"), ["a", "b"], "visible")
         """
-        vectors, ids = self._unit_rows(embeddings).numpy(), [str(id) for id in ids]
+        vectors, ids = self._unit_rows(embeddings), [str(id) for id in ids]
         modality_index(modality)
         if len(ids) != len(vectors) or len(set(ids)) < len(ids):
             raise UserError(f"{len(vectors)} embeddings need as many different ids, not {len(set(ids))}")
@@ -264,7 +263,7 @@ class Gallery:
         Args:
             id: the entry's name.
             crops: arrays, PIL images or paths, in the order of time. Up to 8, spread along them, are embedded.
-            modality: theirs; `auto` tells it from the pixels.
+            modality: `visible`, `infrared`, or `auto` to detect it from the pixels.
             camera: the camera's name.
             start, end: of the track. A time with no zone is local time.
 
@@ -302,22 +301,22 @@ class Gallery:
     def forget(self, *ids: PathLike) -> int:
         """Erases those entries, or all that came from those files or folders, leaving no byte. Returns how many.
 
-        They stay out when a folder around them, or their video, is added again.
+        They are not added again with their parent folder or their video.
 
         Example:
             gallery.forget("gate.mp4#7", "crops/monday")
         """
         return forget(self._index, [os.fspath(id) if isinstance(id, os.PathLike) else str(id) for id in ids])
 
-    def _unit_rows(self, embeddings: np.ndarray | torch.Tensor) -> torch.Tensor:
-        rows = torch.as_tensor(embeddings if torch.is_tensor(embeddings) else np.array(embeddings, np.float32))
-        rows = rows.detach().to("cpu", torch.float32)
-        if rows.dim() != 2 or rows.shape[1] != self.encoder.dimensions:
-            raise UserError(f"embeddings must have shape (n, {self.encoder.dimensions}), not {tuple(rows.shape)}")
-        lengths = rows.norm(dim=1)
-        if len(bad := (~(lengths.isfinite() & (lengths > 0))).nonzero()):
-            raise UserError(f"these rows of the embeddings are all zero or not finite: {some(bad[:, 0].tolist())}")
-        return F.normalize(rows)
+    def _unit_rows(self, embeddings: np.ndarray | torch.Tensor) -> np.ndarray:
+        given = embeddings.detach().float().cpu().numpy() if isinstance(embeddings, torch.Tensor) else embeddings
+        rows = np.asarray(given, np.float32, order="C")  # for one query, NumPy's calls cost a third of torch's
+        if rows.ndim != 2 or rows.shape[1] != self.encoder.dimensions:
+            raise UserError(f"embeddings must have shape (n, {self.encoder.dimensions}), not {rows.shape}")
+        lengths = np.sqrt(np.einsum("nd,nd->n", rows, rows, dtype=float)).astype(np.float32)
+        if len(bad := np.flatnonzero(~(np.isfinite(lengths) & (lengths > 0)))):
+            raise UserError(f"these rows of the embeddings are all zero or not finite: {some(bad.tolist())}")
+        return rows / lengths[:, None]
 
     def queries(self, people: Sequence[PathLike], modality: str = "auto") -> list[Query]:
         """A query for each image, or folder of one person."""
@@ -325,7 +324,7 @@ class Gallery:
         return [Query(entry.modality, vector, entry) for entry, vector in embedded]
 
     def query_track(self, id: str) -> Query:
-        """One of the gallery's own entries. Any ending of its id will do, if no other shares it.
+        """Makes a query from one of the gallery's entries, given its id or a unique ending of it.
 
         Example:
             matches = gallery.search(gallery.query_track("night.mp4#7"))
@@ -357,16 +356,16 @@ class Gallery:
         after: datetime | None = None,
         before: datetime | None = None,
     ) -> list[Match]:
-        """The `top` matches of each modality, the other one first, for images or a folder of one person, or a `Query`.
+        """Returns the `top` matches of each modality, starting with the modality opposite to the query's.
 
-        Cosines within a modality are always higher, so each is ranked by itself. With `false_alarms`, the share of
-        searches for someone absent that may give a match, each says whether it is `above_threshold`.
+        A match has `id`, `path`, `modality`, `camera`, `start`, `end`, `score` (the cosine), `standing` (its z-score)
+        and `above_threshold`, which is None without a threshold.
 
         Args:
-            images: paths, PIL images or arrays, which are pooled into one query.
-            modality: theirs; `auto` tells it from the pixels.
+            images: paths, PIL images or arrays of one person, a folder of them, or the result of `query_track`.
+            modality: `visible`, `infrared`, or `auto` to detect it from the pixels.
             top: the number of matches of each modality.
-            false_alarms: a share between 0 and 1, such as 0.1.
+            false_alarms: sets a threshold that this share of searches for an absent person pass, such as 0.1.
             camera: search only the entries of this camera, or of these.
             after, before: search only the entries that were seen between them. A time with no zone is local time.
 
@@ -403,7 +402,7 @@ class Gallery:
         """
         modality_index(modality)
         search = Search(top, false_alarms=false_alarms, where=Filter.checked(camera, after, before))
-        return self._search([Query(modality, row) for row in self._unit_rows(queries).numpy()], search)
+        return self._search([Query(modality, row) for row in self._unit_rows(queries)], search)
 
     def _search(self, queries: Sequence[Query], search: Search) -> list[list[Match]]:
         answers = self.search_queries(queries, search)
@@ -415,7 +414,9 @@ class Gallery:
     def threshold(
         self, query: str, gallery: str, false_alarms: float, where: Filter = EVERYTHING
     ) -> calibration.Threshold:
-        """For queries of one modality among this gallery's entries of another. Raises `TooLittleData`.
+        """Returns the threshold's z-score as `standing`, and the share of true matches that it `keeps`.
+
+        It raises `TooLittleData` if the model's calibration is too small for that rate.
 
         Args:
             query, gallery: each is `visible` or `infrared`.
@@ -448,7 +449,7 @@ class Gallery:
                     continue
                 own = [self._slot_of(query, gallery) for query in queries]
                 found = nearest.search(vectors, gallery, search.top, search.rerank, own)
-                entries = self._indexes.at({hit.slot for hits in found for hit in hits})
+                entries = self._indexes.recently_at({hit.slot for hits in found for hit in hits})
                 bars = {m: self._bar(m, modality, search) for m in {query.modality for query in queries}}
                 for query, hits, answer in zip(queries, found, answers, strict=True):
                     answer[modality] = [_match(entries[hit.slot], hit, bars[query.modality]) for hit in hits]

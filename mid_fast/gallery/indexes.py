@@ -11,6 +11,7 @@ from mid_fast.gallery.entries import Entry
 from mid_fast.gallery.index_file import IndexFile, Stored
 
 _SLOTS_A_FILE = 1 << 40
+_MOST_RECENT = 1 << 14  # entries
 
 
 def is_better(entry: Entry, other: Entry) -> bool:
@@ -30,6 +31,7 @@ class Indexes:
         self.files = {number * _SLOTS_A_FILE: index for number, index in enumerate([*others, own])}
         self.dropped: frozenset[str] = frozenset()  # ids whose files have gone, which the others may still hold
         self._hidden: tuple[object, Stored] = None, {}
+        self._recent: tuple[object, Stored] = None, {}
 
     def reading(self) -> Any:
         """Whatever is read inside is of one moment. Call the other methods inside it."""
@@ -78,6 +80,14 @@ class Indexes:
         for index, slot in map(self._located, slots):
             parts[index].append(slot)
         return self._everywhere(lambda index: index.at(parts[index]))
+
+    def recently_at(self, slots: Iterable[int]) -> Stored:
+        """`at`, among other recent entries. They are kept, since decoding them takes longer than a small search."""
+        version, entries = self._recent
+        if version != (now := self.version()) or len(entries) > _MOST_RECENT:
+            self._recent = now, (entries := {})
+        entries.update(self.at([slot for slot in slots if slot not in entries]))
+        return entries
 
     def places(self, offset: int, modality: str, slots: range) -> tuple[np.ndarray, np.ndarray]:
         """`IndexFile.places` of the file at that offset, without its hidden entries."""
