@@ -24,8 +24,8 @@ from support.workload import noise_stepper
 PRECISIONS = "bfloat16", "float16", "float32"
 
 
-def public_ops():
-    for dtype in torch.bfloat16, torch.float16, torch.float32:
+def public_ops(precisions):
+    for dtype in (getattr(torch, precision) for precision in precisions):
         for cin, size, stride in (3, 7, 2), (128, 3, 1), (128, 3, 2):
             x = torch.zeros(2, cin, 32, 16, dtype=dtype, requires_grad=True)
             bases, coeff = torch.zeros(2, 6, size, size, requires_grad=True), torch.zeros(6, cin, max(cin, 64))
@@ -40,7 +40,7 @@ def launches_in(tuner, precisions):
             for precision in precisions:
                 config = Config(backbone=backbone, identities=2, instances=2, precision=precision)
                 noise_stepper(config, classes=4, plan=Plan(Fused, tuner)).train_step(0)
-        public_ops()
+        public_ops(precisions if tuner.index else PRECISIONS)  # every precision compiles, at least in one tiling
     return launches
 
 

@@ -14,7 +14,7 @@ def test_every_stage_runs_at_a_tiny_size(tmp_path):
     environment = without_interpreter() | {"CUDA_VISIBLE_DEVICES": ""}
     result = python("-m", "benchmarks.gpu", "--rehearse", "--minutes", 30, "--out", tmp_path, cwd=ROOT, env=environment)
     assert result.returncode == 0, result.stdout + "".join(log.read_text() for log in tmp_path.glob("*.log"))
-    for expected in "stock-compiled  Stock", "seam_grad", "epoch of a real run":
+    for expected in "stock-compiled  Stock", "cross_block_grad", "epoch of a real run":
         assert expected in (tmp_path / "summary.txt").read_text()
     count = json.loads((tmp_path / "count.out").read_text().splitlines()[-1])
     convolutions = next(kind for kind in count["kinds"] if kind["kind"] == "conv_forward")

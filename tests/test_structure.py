@@ -16,7 +16,7 @@ LEVELS = [
     {"model"},
     {"data"},
     {"ops"},
-    {"_native"},
+    {"_native", "__version__"},
     {"settings"},
     {"runtime"},
 ]

@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,7 +92,7 @@ def _augment_on_cpu(
     pixels: Tensor, rows: Tensor, geometry: Tensor, colour: Tensor, norm: Tensor, dtype: torch.dtype
 ) -> Tensor:
     images = torch.empty(len(rows), *pixels.shape[1:], dtype=torch.float32, device="cpu")
-    arrays = (tensor.detach().numpy() for tensor in (pixels, rows, geometry, colour, norm, images))
+    arrays = (np.from_dlpack(tensor.detach()) for tensor in (pixels, rows, geometry, colour, norm, images))
     native.augment(*arrays, torch.get_num_threads())
     return channels_last(images.permute(0, 3, 1, 2).to(dtype))
 

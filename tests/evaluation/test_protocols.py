@@ -209,8 +209,11 @@ def test_train_then_evaluate(write, settings, tmp_path, scores, caplog):
     )
     assert scores("--model", tmp_path / "run", "--data", data, "--save-features", tmp_path / "f.npz") == trained
     assert scores("--features", tmp_path / "f.npz", "--data", data)["results"] == trained["results"]
-    other = scores("--model", tmp_path / "run", "--data", data, "--flip", "--rerank")
-    assert other["flip"] and other["rerank"] and other["results"] != trained["results"]
+    other = scores(
+        "--model", tmp_path / "run", "--data", data, "--flip", "--rerank", "--save-features", tmp_path / "g.npz"
+    )
+    assert other["flip"] and other["rerank"]
+    assert not np.allclose(*(np.load(tmp_path / name)["features"] for name in ("f.npz", "g.npz")), atol=1e-4)
 
 
 def test_a_model_is_never_tested_on_whom_it_trained_on(tmp_path, scores):

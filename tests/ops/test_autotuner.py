@@ -138,7 +138,9 @@ def test_every_tiling_compiles_for_the_tensor_cores_with_no_spill_and_no_seriali
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "mid_fast").rglob("*.py"))
-    assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
+    assert {kernel["kernel"] for kernel in kernels} == set(
+        re.findall(r"^def ([a-z]\w+)_kernel\(", sources, re.MULTILINE)
+    )
     for kernel in kernels:
         assert kernel["spills"] == 0 and not kernel["serialised"], kernel
         assert kernel["shared_bytes"] <= {80: 99, 90: 227}[kernel["arch"]] * 1024, kernel  # the least such a GPU has

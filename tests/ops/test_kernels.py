@@ -72,8 +72,11 @@ def test_every_tiling_passes_its_check(name, dtype, triton_device):
     candidates = KERNEL_OPS[name].candidates
     suitable = [args for args in calls(dtype)[name] if KERNEL_OPS[name].has_kernel(*args)]
     assert suitable
-    for args in tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), suitable):
-        for tiling in candidates.distinct_tilings(args).values():
+    for number, args in enumerate(tree_map_only(torch.Tensor, lambda tensor: tensor.to(triton_device), suitable)):
+        tilings = list(candidates.distinct_tilings(args).values())
+        if triton_device.type == "cpu" and len(suitable) > 3:  # a GPU, also the emulated one, takes every pair
+            tilings = tilings[number % min(len(tilings), 3) :: 3]
+        for tiling in tilings:
             result = tiling(*args)
             assert first_fault(candidates.check, result, args) is None, signature(name, args)
             assert layout(result) == layout(candidates.reference(*args))

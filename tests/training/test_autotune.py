@@ -123,16 +123,16 @@ triton.runtime.driver.set_active(AbsentGPU(90))
 tuner = Autotuner("custom", lambda call: 1)
 tuner.on_cpu = True
 with ops.use_kernels(tuner):
-    with recorded_launches() as launches, tuner.rehearsing():
+    with recorded_launches() as launches, tuner.dry_run():
         work()
     compile_all(launches)
     triton.knobs.runtime.jit_cache_hook = lambda **missed: print("compiled late")
-    with diverted(Launch.compile), tuner.rehearsing():
+    with diverted(Launch.compile), tuner.dry_run():
         work()
 print(len(launches), tuner.choices)
 """
 
 
-def test_a_rehearsal_compiles_every_tiling_for_the_real_tensors_and_chooses_nothing():
+def test_a_dry_run_compiles_every_tiling_for_the_real_tensors_and_chooses_nothing():
     result = python("-c", COMPILES_AHEAD, cwd=ROOT, env=without_interpreter())
     assert result.stdout == "4 {}\n", result.stderr
