@@ -15,6 +15,8 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    if not config.option.numprocesses:
+        config.option.dist = "no"  # pyproject.toml's --dist would make pytest-benchmark switch itself off
     arch = config.getoption("--emulate-gpu")
     if arch and (obstacle := emulated_gpu.obstacle()):
         config.stash[_WHY_NO_GPU] = obstacle
