@@ -17,7 +17,7 @@ from mid_fast.settings.modality import PIXEL_MEAN, PIXEL_STD
 from support.trees import write_folders, write_sysu
 
 torchvision = pytest.importorskip("torchvision")
-v2 = torchvision.transforms.v2
+v2 = pytest.importorskip("torchvision.transforms.v2")
 
 _STEPS, _TURNS = 40, 3
 

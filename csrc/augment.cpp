@@ -14,6 +14,7 @@ template <class T>
 using Array = py::array_t<T, py::array::c_style>;
 
 using Pixel = float __attribute__((vector_size(16)));  // red, green, blue and an unused lane
+using Lanes = int32_t __attribute__((vector_size(16)));
 
 struct Geometry {
   int32_t down, across, flip, top, bottom, left, right;
@@ -24,26 +25,48 @@ class Colours {
  public:
   Colours(const float* map, const float* norm)
       : offset_{map[3], map[7], map[11]}, mean_{norm[0], norm[1], norm[2]}, std_{norm[3], norm[4], norm[5], 1} {
-    for (int channel = 0; channel < 3; ++channel)
-      for (int level = 0; level < 256; ++level)
-        terms_[channel][level] = Pixel{map[channel], map[4 + channel], map[8 + channel]} * (level / 255.0f);
+    int source[3] = {};  // the input channel of each output channel
+    for (int lane = 0; lane < 3; ++lane) {
+      const float* row = map + 4 * lane;
+      mixes |= (row[0] != 0) + (row[1] != 0) + (row[2] != 0) > 1;
+      source[lane] = row[1] != 0 ? 1 : row[2] != 0 ? 2 : 0;
+    }
+    for (int channel = 0; channel < 3; ++channel) {
+      const auto own = Lanes{source[0], source[1], source[2]} == channel;
+      for (int level = 0; level < 256; ++level) {
+        const Pixel term = Pixel{map[channel], map[4 + channel], map[8 + channel]} * (level / 255.0f);
+        terms_[channel][level] = mixes ? term : own ? finished(term) : Pixel{};
+      }
+    }
   }
 
-  Pixel operator()(const uint8_t* rgb) const {
-    const Pixel zero{}, one = zero + 1;
-    Pixel value = terms_[0][rgb[0]] + terms_[1][rgb[1]] + terms_[2][rgb[2]] + offset_;
-    value = zero > value ? zero : value;  // in this order, a NaN stays one
-    return ((one < value ? one : value) - mean_) / std_;
+  // Unless the map `mixes` channels, as turning grey does, the tables hold finished values.
+  template <bool kMixes>
+  Pixel of(const uint8_t* rgb) const {
+    const Pixel sum = terms_[0][rgb[0]] + terms_[1][rgb[1]] + terms_[2][rgb[2]];
+    return kMixes ? finished(sum) : sum;
   }
 
   Pixel black() const { return (Pixel{} - mean_) / std_; }
 
+  bool mixes = false;
+
  private:
+  Pixel finished(Pixel sum) const {
+    const Pixel zero{}, one = zero + 1, value = sum + offset_;
+    const Pixel positive = zero > value ? zero : value;  // in this order, a NaN stays one
+    return ((one < positive ? one : positive) - mean_) / std_;
+  }
+
   Pixel terms_[3][256], offset_, mean_, std_;
 };
 
-void store(float* out, Pixel value) { std::memcpy(out, &value, 3 * sizeof(float)); }
+template <int kLanes = 3>
+void store(float* out, Pixel value) {
+  std::memcpy(out, &value, kLanes * sizeof(float));
+}
 
+template <bool kMixes>
 void augment_image(const uint8_t* image, int64_t height, int64_t width, Geometry g, const Colours& colours,
                    float* out) {
   const auto column = [&](int64_t x) { return std::clamp<int64_t>(x, 0, width); };
@@ -53,10 +76,12 @@ void augment_image(const uint8_t* image, int64_t height, int64_t width, Geometry
   const Pixel black = colours.black();
   for (int64_t y = 0; y < height; ++y, out += 3 * width) {
     const int64_t from = y + g.down;
+    const auto pixel = [&](int64_t x) { return colours.of<kMixes>(image + 3 * (from * width + origin + step * x)); };
     int64_t x = 0;
-    if (0 <= from && from < height) {
+    if (0 <= from && from < height && begin < end) {
       for (; x < begin; ++x) store(out + 3 * x, black);
-      for (; x < end; ++x) store(out + 3 * x, colours(image + 3 * (from * width + origin + step * x)));
+      for (; x < end - 1; ++x) store<4>(out + 3 * x, pixel(x));  // the next pixel overwrites the unused lane
+      store(out + 3 * x, pixel(x)), ++x;
     }
     for (; x < width; ++x) store(out + 3 * x, black);
     if (g.top <= y && y < g.bottom && g.left < g.right)
@@ -80,7 +105,8 @@ void augment(Array<uint8_t> pixels, Array<int64_t> rows, Array<int32_t> geometry
     Geometry g;
     std::memcpy(&g, geometry.data() + 7 * i, sizeof g);
     const Colours colours(colour.data() + 12 * i, norm.data());
-    augment_image(pixels.data() + rows.data()[i] * size, height, width, g, colours, images + i * size);
+    const auto run = colours.mixes ? augment_image<true> : augment_image<false>;
+    run(pixels.data() + rows.data()[i] * size, height, width, g, colours, images + i * size);
   }
 }
 

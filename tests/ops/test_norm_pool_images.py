@@ -158,7 +158,9 @@ def test_augment_in_cpp_for_any_shift_and_box(seed):
     pixels, rows = torch.randint(256, (3, height, width, 3), dtype=torch.uint8), torch.randint(3, (40,))
     geometry, norm = torch.randint(-10, 11, (40, 7), dtype=torch.int32), torch.rand(2, 3) + 0.2
     geometry[0], geometry[1] = -(2**30), 2**30
-    for colour, tolerance in (torch.eye(3, 4) + torch.randn(40, 3, 4) / 3, 4e-6), (torch.eye(3, 4).expand(40, 3, 4), 0):
+    mixing = torch.eye(3, 4) + torch.randn(40, 3, 4) / 3
+    exchanging = mixing * (torch.eye(4)[torch.randint(4, (40, 3))] + torch.eye(4)[3])
+    for colour, tolerance in (mixing, 4e-6), (exchanging, 4e-6), (torch.eye(3, 4).expand(40, 3, 4), 0):
         with ops.use_kernels("library"):
             expected = ops.augment(pixels, rows, geometry, colour, norm, torch.float32)
         actual = ops.augment(pixels, rows, geometry, colour, norm, torch.float32)
