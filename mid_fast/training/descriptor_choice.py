@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from mid_fast.model.descriptor import EDGES, HEAD, Tensors, stage_name
 from mid_fast.model.saved import SavedModel
+from mid_fast.ops import rank_metrics
 from mid_fast.settings.modality import MODALITIES
 from mid_fast.training.fitting_sample import MOST_IMAGES, FittingSample
 from mid_fast.training.metric import Metric, Pooled, described, fit_parts, weighted
@@ -56,9 +57,8 @@ def _mean_average_precision(rows: torch.Tensor, images: Pooled) -> float:
     """In percent, as the mean of both directions."""
     rows, means = F.normalize(rows), []
     for queries in (images.modalities == m for m in range(len(MODALITIES))):
-        order = (rows[queries] @ rows[~queries].T).argsort(dim=1, descending=True, stable=True)
-        hits = (images.labels[~queries][order] == images.labels[queries, None]).float()
-        means.append(((hits.cumsum(1) / torch.arange(1, hits.shape[1] + 1) * hits).sum(1) / hits.sum(1)).mean().item())
+        ranked = rank_metrics(rows[queries] @ rows[~queries].T, images.labels[queries], images.labels[~queries])
+        means.append(ranked.ap.mean().item())
     return 100 * sum(means) / len(means)
 
 
