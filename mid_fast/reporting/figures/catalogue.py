@@ -92,7 +92,7 @@ KINDS = [
 
 def style() -> AbstractContextManager[None]:
     """Draw and render inside this. It sets the user's own style aside, and makes a `$` in a name just text."""
-    sizes = {"font.size": 8, "legend.fontsize": 6.5, "xtick.labelsize": 7, "ytick.labelsize": 7}
+    sizes = {"font.size": 8, "axes.titlesize": 8, "legend.fontsize": 6.5, "xtick.labelsize": 7, "ytick.labelsize": 7}
     ours: Any = sizes | {"text.parse_math": False, "pdf.fonttype": 42}  # publishers refuse Type 3 fonts
     return matplotlib.style.context(["default", ours])
 
