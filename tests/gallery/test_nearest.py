@@ -41,7 +41,7 @@ def assert_exact(gallery, queries, top):
     """Against what the index holds, since it scales each row to unit length again."""
     ids = [entry.id for entry in gallery.entries()]
     vectors = np.array([gallery._index.vector(slot) for slot in gallery._index.everything()], float)
-    products = np.einsum("qd,nd->qn", gallery._unit_rows(queries).double().numpy(), vectors).astype(np.float32)
+    products = np.einsum("qd,nd->qn", gallery._unit_rows(queries).astype(float), vectors).astype(np.float32)
     for row, matches in zip(products, gallery.search_embeddings(queries, "infrared", top), strict=True):
         best = np.argsort(-row, kind="stable")[:top]
         assert [(match.id, match.score) for match in matches] == [(ids[index], row[index]) for index in best]
