@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         Job(
             row,
             out / row.name / (f"trial_{trial}-seed_{seed}" if layout == "regdb" else f"seed_{seed}"),
-            _config(row, configs, flags | {"trial": trial, "seed": seed}),
+            _config(row, configs, flags | recipes.typed({"trial": trial, "seed": seed})),
             stamps[trial],
         )
         for row in rows

@@ -133,6 +133,11 @@ def test_bad_rows_are_refused_before_any_run(rows, message, swept, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_negative_seed_is_refused_before_any_run(swept):
+    with pytest.raises(UserError, match="seed must be at least 0"):
+        swept("--seeds", 0, -1)
+
+
 def test_two_config_files_are_one_row_that_says_so(swept, tmp_path, caplog):
     (tmp_path / "other.yaml").write_text("margin: 0.1")
     (job,) = swept("--config", tmp_path / "more.yaml", "--config", tmp_path / "other.yaml")
