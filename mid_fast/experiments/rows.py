@@ -20,8 +20,7 @@ def read_rows(path: Path) -> list[Row]:
     for name, node in recipes.yaml_entries(read_text(path), str(path), "row name: {setting: value}").items():
         source, is_empty = f"{path}, row {name!r}", node.tag.endswith(":null")
         settings = {} if is_empty else recipes.parse_settings(yaml.serialize(node), source)
-        bases = settings.pop("base", None) or []
-        recipe, inherited = recipes.recipe_and_overrides([bases] if isinstance(bases, str) else bases, path.parent)
+        recipe, inherited = recipes.recipe_and_overrides(recipes.pop_bases(settings), path.parent)
         settings = inherited | settings
         for setting, flag in _SET_BY_THE_SWEEP.items():
             if setting in settings:

@@ -139,10 +139,15 @@ def _layers(name: str, beside: Path, chain: tuple[Path, ...]) -> list[tuple[Path
     if path.resolve() in chain:
         raise UserError(f"{path} is its own base")
     settings = _file(path)
-    bases = settings.pop("base", None) or []
-    bases = [bases] if isinstance(bases, str) else bases
+    bases = pop_bases(settings)
     layers = [*(x for base in bases for x in _layers(base, path.parent, (*chain, path.resolve()))), (path, settings)]
     return [(path, _merged(layers))] if path.parent == _RECIPES else layers
+
+
+def pop_bases(settings: dict[str, Any]) -> list[str]:
+    """Takes `base`, which is one name or several, out of a file's settings."""
+    bases = settings.pop("base", None) or []
+    return [bases] if isinstance(bases, str) else bases
 
 
 def _file(path: Path) -> dict[str, Any]:
