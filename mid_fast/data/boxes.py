@@ -101,8 +101,8 @@ def _on_frame_files(boxes: np.ndarray, images: list[str], options: BoxOptions, n
     boxed, which = np.unique(boxes[:, FRAME].astype(np.int64), return_inverse=True)
     first = min(numbered)
     shifts = (first - 1,) if first <= 1 else (0, first - 1)  # frame 1 is the file numbered 1, or else the first file
-    metrics = [np.array([numbered.get(frame + shift, 0) for frame in boxed.tolist()]) for shift in shifts]
-    places = max(metrics, key=np.count_nonzero)
+    interpretations = [np.array([numbered.get(frame + shift, 0) for frame in boxed.tolist()]) for shift in shifts]
+    places = max(interpretations, key=np.count_nonzero)
     could_be_positions = boxed[-1] <= len(images)
     sparse = max(numbered) - first >= 2 * (len(numbered) - 1) and not places.all()  # every n-th frame, or times
     if (places == boxed).all() or (could_be_positions and (sparse or options.format == "boxmot")):

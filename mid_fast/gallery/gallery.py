@@ -310,7 +310,7 @@ class Gallery:
 
     def _unit_rows(self, embeddings: np.ndarray | torch.Tensor) -> np.ndarray:
         given = embeddings.detach().float().cpu().numpy() if isinstance(embeddings, torch.Tensor) else embeddings
-        rows = np.asarray(given, np.float32, order="C")  # for one query, NumPy's calls cost a third of torch's
+        rows = np.asarray(given, np.float32, order="C")
         if rows.ndim != 2 or rows.shape[1] != self.encoder.dimensions:
             raise UserError(f"embeddings must have shape (n, {self.encoder.dimensions}), not {rows.shape}")
         lengths = np.sqrt(np.einsum("nd,nd->n", rows, rows, dtype=float)).astype(np.float32)
